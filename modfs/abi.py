@@ -1,0 +1,405 @@
+"""What a filesystem plugin implements.
+
+A plugin subclasses `FileSystem` and offers it through a hook:
+
+    @modfs.hookimpl
+    def modfs_filesystems() -> Mapping[str, type[FileSystem]]:
+        return {"demo": DemoFileSystem}
+
+Arguments are checked before they reach it: a path starts with `/` and has been through
+`normalize`, an offset is not negative, and no call needs a capability that was not declared.
+It reports failure with the classes in `modfs.errors`; any other exception becomes `Internal`.
+Every method of a `FileSystem` may be called from several threads at once.
+
+The ABI grows only by optional methods, capabilities, and record fields with defaults.
+"""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any, ClassVar, NamedTuple, Self
+
+from modfs import uri as _uri
+from modfs.errors import (
+    AlreadyExists,
+    Changed,
+    Error,
+    NotADirectory,
+    NotFound,
+    Unimplemented,
+)
+
+__all__ = [
+    "ABI_VERSION",
+    "Capability",
+    "Checksum",
+    "Entry",
+    "FileStat",
+    "FileSystem",
+    "RandomAccessFile",
+    "WritableFile",
+    "WriteMode",
+    "WriteOptions",
+]
+
+ABI_VERSION = 1
+COPY_BUFFER_SIZE = 128 * 1024
+
+
+class Capability(enum.Flag):
+    """What a store guarantees. A guarantee that it lacks is left undeclared, never imitated."""
+
+    WRITE = enum.auto()
+    """Files and directories can be made and deleted."""
+    ATOMIC_REPLACE = enum.auto()
+    """A reader sees the old content or the new, never a part, even if the writer is killed."""
+    EXCLUSIVE_CREATE = enum.auto()
+    """Of many racing `WriteMode.CREATE` writers, exactly one wins."""
+    APPEND = enum.auto()
+    """`open_append` works."""
+    ATOMIC_RENAME = enum.auto()
+    """`rename` is one step: the file never has both names, or neither."""
+    MEMORY_MAP = enum.auto()
+    """`open_region` works."""
+    PINNED_READ = enum.auto()
+    """A reader whose file is replaced gives the version that it opened, or raises `Changed`."""
+    IMPLICIT_DIRECTORIES = enum.auto()
+    """The store is flat: a directory exists while it has a marker or anything below it."""
+    CROSS_PROCESS = enum.auto()
+    """What one process committed, another reads."""
+    FORK_SAFE = enum.auto()
+    """A forked child can use the store, through an instance of its own."""
+
+
+class Checksum(NamedTuple):
+    """A checksum of a whole file, such as `Checksum("crc32c", "e3069283")`."""
+
+    algorithm: str
+    value: str
+    """Lower-case hexadecimal."""
+
+
+class FileStat(NamedTuple):
+    """What is known of one file or directory."""
+
+    size: int
+    mtime_ns: int
+    is_dir: bool
+    version: Hashable | None = None
+    """Changes when the content does."""
+    identity: Hashable | None = None
+    """Equal identities mean one file, even through two schemes."""
+    checksum: Checksum | None = None
+    """One that the store keeps anyway."""
+
+
+class Entry(NamedTuple):
+    """One row of a listing. For a link, `is_dir` describes its target."""
+
+    name: str
+    is_dir: bool
+    is_link: bool = False
+    stat: FileStat | None = None
+    """Present where the listing gave it for free."""
+
+
+class WriteMode(enum.Enum):
+    """What a write does about a file that is there already."""
+
+    REPLACE = "replace"
+    CREATE = "create"
+    """Raise `AlreadyExists`, at open or at commit. Needs `EXCLUSIVE_CREATE`."""
+
+
+class WriteOptions(NamedTuple):
+    """How to write a file."""
+
+    mode: WriteMode
+    durable: bool = False
+    """Once `commit` returns, the file survives a power loss."""
+    size_hint: int | None = None
+    """The size that the caller expects to write. It may be wrong."""
+
+
+class RandomAccessFile(ABC):
+    """An open file that is read by offset. Safe to share between threads."""
+
+    stat: FileStat
+    """Of the version that was opened."""
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        """Fill `buffer` from `offset` and return the count, which is short only at the end."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the file holds."""
+
+
+class WritableFile(ABC):
+    """A file being written, by one thread at a time. It ends with `commit` or `abort`.
+
+    As a context manager it commits on success and aborts on any failure.
+    """
+
+    @abstractmethod
+    def write(self, data: memoryview) -> None:
+        """Take all of `data`, which is flat bytes, and keep no reference to it."""
+
+    @abstractmethod
+    def tell(self) -> int:
+        """Return the bytes written so far, plus the old size when appending."""
+
+    def flush(self) -> None:  # noqa: B027
+        """Hand buffered bytes on. This publishes them when appending, and never otherwise."""
+
+    def sync(self) -> None:
+        """Flush, and make what was flushed durable."""
+        self.flush()
+
+    @abstractmethod
+    def commit(self) -> None:
+        """Publish the file. If this raises, `abort` is called next."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Discard all that is not published, leaving no litter."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            if error is None:
+                self.commit()
+                return
+        except BaseException as failure:
+            self._abort_after(failure)
+            raise
+        self._abort_after(error)
+
+    def _abort_after(self, error: BaseException) -> None:
+        try:
+            self.abort()
+        except Exception as failure:
+            error.add_note(f"Discarding the unfinished file failed too: {failure}")
+
+
+@dataclass(frozen=True)
+class _NoOptions:
+    pass
+
+
+class FileSystem(ABC):
+    """One store. There is one instance for each scheme, authority and process."""
+
+    abi_version: ClassVar[int]
+    """The plugin writes the literal `1`: the version that it was written against."""
+    capabilities: Capability = Capability(0)
+    """An instance may narrow its class's."""
+    Options: ClassVar[type] = _NoOptions
+    """A dataclass whose fields `modfs.configure` sets."""
+    stat_cache_max_age: ClassVar[float] = 0.0
+    """The default for the option of this name, in seconds. Zero turns the cache off."""
+    concurrency: int = 1
+    """How many transfers are worth running at once. Raise it where calls wait on a network."""
+
+    def __init__(self, scheme: str, authority: str, options: Any) -> None:
+        self.scheme = scheme
+        self.authority = authority
+        self.options = options
+
+    def uri(self, path: str) -> str:
+        """Return the URI of `path`, for use in errors."""
+        return f"{self.scheme}://{self.authority}{path}"
+
+    # Required of every plugin.
+
+    @abstractmethod
+    def stat(self, path: str) -> FileStat:
+        """Describe a file or directory as it is now, following links."""
+
+    @abstractmethod
+    def list_dir(self, path: str) -> Iterable[Entry]:
+        """List a directory, in any order."""
+
+    @abstractmethod
+    def open_read(self, path: str) -> RandomAccessFile:
+        """Open the latest version of a file."""
+
+    # Required with Capability.WRITE.
+
+    def open_write(self, path: str, options: WriteOptions) -> WritableFile:
+        """Start a file that only `commit` publishes."""
+        raise Unimplemented("this store cannot write files", self.uri(path))
+
+    def create_dir(self, path: str) -> None:
+        """Make one directory."""
+        raise Unimplemented("this store cannot make directories", self.uri(path))
+
+    def delete_file(self, path: str) -> None:
+        """Delete one file, or a link without its target."""
+        raise Unimplemented("this store cannot delete files", self.uri(path))
+
+    def delete_dir(self, path: str) -> None:
+        """Delete one empty directory."""
+        raise Unimplemented("this store cannot delete directories", self.uri(path))
+
+    # Optional, each behind its capability.
+
+    def open_append(self, path: str) -> WritableFile:
+        """Start adding to a file, which `flush` or `commit` creates if it is missing."""
+        raise Unimplemented("this store cannot append", self.uri(path))
+
+    def open_region(self, path: str, copy_on_write: bool) -> memoryview:
+        """Map a whole file: read-only, or writable without effect on the store.
+
+        An empty file is `InvalidArgument`. The mapping lives as long as its views do.
+        """
+        raise Unimplemented("this store cannot map files", self.uri(path))
+
+    # Optional, each with a default. An override may be faster, and never weaker.
+
+    def normalize(self, path: str) -> str:
+        """Clean a path, or refuse one that the store cannot hold with `InvalidArgument`."""
+        return _uri.clean(path)
+
+    def read_bytes(self, path: str, offset: int, length: int | None) -> bytes:
+        """Return `length` bytes from `offset`, or all the rest. Short only at the end."""
+        with closing(self.open_read(path)) as file:
+            rest = max(file.stat.size - offset, 0)
+            buffer = memoryview(bytearray(rest if length is None else min(length, rest)))
+            return bytes(buffer[: file.read_into(offset, buffer)])
+
+    def copy_from(
+        self,
+        source: FileSystem,
+        source_path: str,
+        path: str,
+        options: WriteOptions,
+        progress: Callable[[int], None],
+    ) -> None:
+        """Copy a file of any filesystem to `path`, calling `progress` with each run's size."""
+        buffer = memoryview(bytearray(COPY_BUFFER_SIZE))
+        with (
+            closing(source.open_read(source_path)) as reader,
+            self.open_write(path, options._replace(size_hint=reader.stat.size)) as writer,
+        ):
+            offset, count = 0, len(buffer)
+            while count == len(buffer):
+                count = reader.read_into(offset, buffer)
+                writer.write(buffer[:count])
+                offset += count
+                progress(count)
+            if offset < reader.stat.size:
+                raise Changed("the file shrank while it was copied", source.uri(source_path))
+
+    def rename(self, source_path: str, path: str, durable: bool) -> None:
+        """Give one file a new name, replacing any file there. The two are not the same file."""
+        # Always durable, since the only other copy goes next.
+        options = WriteOptions(WriteMode.REPLACE, durable=True)
+        self.copy_from(self, source_path, path, options, lambda count: None)
+        self.delete_file(source_path)
+
+    def rename_dir(self, source_path: str, path: str, durable: bool) -> None:
+        """Give a directory an unused name in one step. On `Unimplemented`, `move` copies it."""
+        raise Unimplemented("this store cannot rename directories", self.uri(source_path))
+
+    def create_dirs(self, path: str, durable: bool) -> None:
+        """Make a directory and its missing parents. It may exist already.
+
+        A store whose `create_dir` does not survive a power loss overrides this to honour `durable`.
+        """
+        try:
+            try:
+                self.create_dir(path)
+            except NotFound:
+                if path == "/":
+                    raise
+                self.create_dirs(_uri.parent(path), durable)
+                self.create_dir(path)
+        except AlreadyExists:
+            if not self.stat(path).is_dir:
+                raise NotADirectory("a file has that name", self.uri(path)) from None
+
+    def list_tree(self, path: str) -> Iterable[Entry]:
+        """List all below a directory, in any order, with names such as `a/b`. Enter no link."""
+        pending = [""]
+        while pending:
+            prefix = pending.pop()
+            try:
+                entries = list(self.list_dir(_uri.join(path, prefix[:-1]) if prefix else path))
+            except NotFound:
+                if prefix:
+                    continue  # It was deleted since its parent was listed.
+                raise
+            for entry in entries:
+                yield Entry(prefix + entry.name, *entry[1:]) if prefix else entry
+                if entry.is_dir and not entry.is_link and _uri.is_name(entry.name):
+                    pending.append(f"{prefix}{entry.name}/")
+
+    def delete_tree(self, path: str) -> None:
+        """Delete a file or a whole directory, following no link. A root is emptied and stays.
+
+        Delete all that can be deleted, then raise an error that counts what is left.
+        """
+        failures: list[tuple[Error, bool]] = []
+
+        def delete(path: str, is_dir: bool) -> None:
+            try:
+                if not is_dir:
+                    self.delete_file(path)
+                    return
+                for entry in list(self.list_dir(path)):
+                    if _uri.is_name(entry.name):
+                        delete(_uri.join(path, entry.name), entry.is_dir and not entry.is_link)
+                if path != "/":
+                    self.delete_dir(path)
+            except NotFound:
+                pass
+            except Error as error:
+                failures.append((error, is_dir))
+
+        is_dir = self.stat(path).is_dir
+        delete(path, is_dir)
+        if not is_dir and Capability.IMPLICIT_DIRECTORIES in self.capabilities:
+            with suppress(NotFound):
+                if self.stat(path).is_dir:  # The name was a directory as well.
+                    delete(path, is_dir=True)
+        if failures:
+            directories = sum(is_dir for _, is_dir in failures)
+            raise self.partly_deleted(
+                path, len(failures) - directories, directories, failures[0][0]
+            )
+
+    def partly_deleted(self, path: str, files: int, directories: int, first: Error) -> Error:
+        """Return the error with which `delete_tree` reports what it left, and the first reason."""
+        counts = (
+            f"{files} {'file' if files == 1 else 'files'} and "
+            f"{directories} {'directory' if directories == 1 else 'directories'}"
+        )
+        error = type(first)(f"{counts} could not be deleted; first: {first}", self.uri(path))
+        error.__cause__ = first
+        return error
+
+    def sweep(self, path: str, min_age: float, dry_run: bool) -> Iterable[Entry]:
+        """Delete and list the staging that killed writers left in one directory.
+
+        Take only what was last touched `min_age` seconds ago or more. A dry run only lists.
+        """
+        return ()
+
+    def flush_caches(self) -> None:  # noqa: B027
+        """Forget whatever the plugin remembers of the store."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release connections. Called once, when no file of this instance is open any more."""
