@@ -1,0 +1,144 @@
+"""HTTP/1.1 over sockets: a thread for each connection, and no copy of a large body."""
+
+import contextlib
+import mmap
+import re
+import socket
+import socketserver
+import sys
+import threading
+import traceback
+from http.server import BaseHTTPRequestHandler
+from typing import Any
+
+from .errors import ApiError
+from .messages import Application, Request, Response, parse_integer
+
+_HUGE_PAGE = 2 << 20
+_MAX_LINE = 1 << 16
+_CHUNK_SIZE_LINE = re.compile(rb"([0-9a-fA-F]{1,15})[ \t]*(;.*)?\r\n")
+_PHRASES = {308: "Resume Incomplete", 499: "Client Closed Request"}
+_BODILESS = (204, 304)
+
+
+class Listener(socketserver.ThreadingTCPServer):
+    """Answers every request on a loopback port with `application`."""
+
+    allow_reuse_address = True
+    daemon_threads = True
+    request_queue_size = 4096
+
+    def __init__(self, port: int, application: Application) -> None:
+        self.application = application
+        self._connections: set[socket.socket] = set()
+        self._lock = threading.Lock()
+        super().__init__(("127.0.0.1", port), _Connection)
+        self.url = f"http://127.0.0.1:{self.server_address[1]}"
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        with self._lock:
+            self._connections.add(request)
+        super().process_request(request, client_address)
+
+    def close_request(self, request: Any) -> None:
+        with self._lock:
+            self._connections.discard(request)
+            super().close_request(request)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), ConnectionError):  # A client may hang up at any time.
+            super().handle_error(request, client_address)
+
+    def server_close(self) -> None:
+        super().server_close()
+        with self._lock:
+            for connection in self._connections:
+                with contextlib.suppress(OSError):  # The client has already gone.
+                    connection.shutdown(socket.SHUT_RDWR)
+
+
+class _Connection(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    server: Listener
+
+    def _exchange(self) -> None:
+        try:
+            request = self._receive()
+        except ApiError as error:
+            self.send_error(error.status, str(error))
+            return
+        try:
+            response = self.server.application(request)
+        except Exception as error:
+            traceback.print_exc()
+            response = Response.of_error(ApiError(500, f"The local server failed: {error!r}"))
+        self._send(response)
+
+    do_DELETE = do_GET = do_HEAD = do_PATCH = do_POST = do_PUT = _exchange
+
+    def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
+        """Refuse what is not HTTP, and hang up: there is no telling where the next request starts."""
+        self.close_connection = True
+        self._send(Response.of_error(ApiError(code, message or self.responses[code][0])))
+
+    def _receive(self) -> Request:
+        if self.headers.get("Transfer-Encoding", "").lower() == "chunked":
+            body = self._read_chunked()
+        else:
+            body = self._read(parse_integer("Content-Length", self.headers["Content-Length"]) or 0)
+        if not self.path.isascii():
+            raise ApiError(400, "A URL must be percent-encoded.")
+        path, _, query = self.path.partition("?")
+        origin = f"http://{self.headers['Host']}" if self.headers["Host"] else self.server.url
+        return Request(self.command, origin, path, query, self.headers, body)
+
+    def _read(self, size: int) -> memoryview:
+        buffer = _allocate(size)
+        # For more than its own small buffer holds, the reader calls recv_into on ours.
+        if self.rfile.readinto(buffer) < size:
+            raise ConnectionAbortedError("the request's body was cut short")
+        return buffer.toreadonly()
+
+    def _read_chunked(self) -> memoryview:
+        body = bytearray()
+        while True:
+            size_line = _CHUNK_SIZE_LINE.fullmatch(self.rfile.readline(_MAX_LINE))
+            if not size_line:
+                raise ApiError(400, "The request's chunked encoding is malformed.")
+            size = int(size_line[1], 16)
+            if size == 0:
+                break
+            body += self._read(size)
+            self._read(len(b"\r\n"))
+        while self.rfile.readline(_MAX_LINE).strip():
+            pass  # Trailers mean nothing to the API.
+        return memoryview(body).toreadonly()
+
+    def _send(self, response: Response) -> None:
+        status = response.status
+        headers = {"Date": self.date_time_string(), **response.headers}
+        if status not in _BODILESS:
+            headers["Content-Length"] = str(sum(map(len, response.body)))
+        if self.close_connection:
+            headers["Connection"] = "close"
+        lines = [f"HTTP/1.1 {status} {_PHRASES.get(status) or self.responses[status][0]}"]
+        lines += [f"{name}: {value}" for name, value in headers.items()]
+        self.connection.sendall("\r\n".join([*lines, "", ""]).encode())
+        if status not in _BODILESS and self.command != "HEAD":
+            for chunk in response.body:
+                self.connection.sendall(chunk)
+
+
+def _allocate(size: int) -> memoryview:
+    if size < _HUGE_PAGE:
+        return memoryview(bytearray(size))
+    # Page faults are most of an upload's cost. A bytearray would take them all while holding the
+    # GIL; a mapping takes them inside recv, and far fewer of them with huge pages.
+    try:
+        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise ApiError(413, f"A body of {size} bytes does not fit in memory.") from None
+    with contextlib.suppress(AttributeError, OSError):  # Not every kernel has huge pages.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(mapping)
