@@ -1,0 +1,337 @@
+"""The JSON API's calls on one bucket. Each change takes effect once and reports the truth.
+
+When a reply is lost, the change may have happened or not. Every write therefore leaves an id in
+the object's metadata, and looks for it before it is repeated or reported as failed.
+"""
+
+from __future__ import annotations
+
+import json
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, urlencode
+
+from modfs.errors import (
+    AlreadyExists,
+    Changed,
+    DataLoss,
+    Error,
+    NotFound,
+    PermissionDenied,
+    ResourceExhausted,
+    Unavailable,
+)
+from modfs_gcs import crc32c
+from modfs_gcs.retry import CHECKSUM_ATTEMPTS, Transient
+from modfs_gcs.transport import Transport, parse_json
+
+_T = TypeVar("_T")
+Json = dict[str, Any]
+
+WRITE_ID = "modfs-write-id"
+JSON_HEADERS = {"Content-Type": "application/json; charset=UTF-8"}
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_LISTED = "nextPageToken,prefixes,items(name,size,generation,crc32c,updated)"
+_CARRIED = (
+    "cacheControl",
+    "contentDisposition",
+    "contentEncoding",
+    "contentLanguage",
+    "contentType",
+)
+
+
+class Object(NamedTuple):
+    """One generation of an object."""
+
+    key: str
+    size: int
+    generation: int
+    crc: int | None
+    resource: Mapping[str, Any]
+
+    @classmethod
+    def parse(cls, resource: Json) -> Object:
+        crc = crc32c.decode(resource["crc32c"]) if "crc32c" in resource else None
+        size, generation = int(resource["size"]), int(resource["generation"])
+        return cls(resource["name"], size, generation, crc, resource)
+
+    @property
+    def mtime_ns(self) -> int:
+        updated = datetime.fromisoformat(self.resource["updated"])
+        return (updated - _EPOCH) // timedelta(microseconds=1) * 1000
+
+    @property
+    def write_id(self) -> str | None:
+        return (self.resource.get("metadata") or {}).get(WRITE_ID)
+
+    def describe_successor(self, write_id: str) -> Json:
+        """Return the metadata for an object that is made from this one."""
+        carried = {name: self.resource[name] for name in _CARRIED if name in self.resource}
+        metadata = {**(self.resource.get("metadata") or {}), WRITE_ID: write_id}
+        return {**carried, "metadata": metadata}
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+def describe_upload(key: str, write_id: str) -> Json:
+    return {
+        "name": key,
+        "contentType": "application/octet-stream",
+        "metadata": {WRITE_ID: write_id},
+    }
+
+
+class Bucket:
+    """Calls by key. None of them reads the bucket's own metadata, which many accounts may not."""
+
+    def __init__(self, transport: Transport, name: str, root_uri: str) -> None:
+        self.transport = transport
+        self.name = name
+        self._root_uri = root_uri
+
+    def uri(self, key: str) -> str:
+        return self._root_uri + key
+
+    def url(self, path: str, service: str = "", /, **query: object) -> str:
+        """Return the URL of `path` below the bucket, leaving out the parameters that are None."""
+        query.setdefault("userProject", self.transport.billing_project)
+        given = urlencode({k: v for k, v in query.items() if v is not None}, quote_via=quote)
+        url = f"{self.transport.endpoint}{service}/storage/v1/b/{self.name}/{path}"
+        return f"{url}?{given}" if given else url
+
+    def missing(self, key: str) -> NotFound:
+        return NotFound(
+            f"the bucket {self.name!r} does not exist at {self.transport.endpoint}: "
+            "check its name, or create it",
+            self.uri(key),
+        )
+
+    # Looking.
+
+    def get_json(self, url: str, key: str) -> Json:
+        uri = self.uri(key)
+        return self.transport.retrying(
+            lambda: parse_json(self.transport.send("GET", url, uri)), uri
+        )
+
+    def find(self, key: str) -> Object | None:
+        try:
+            return Object.parse(self.get_json(self.url(object_path(key)), key))
+        except NotFound:
+            return None
+
+    def get(self, key: str) -> Object:
+        found = self.find(key)
+        if found is None:
+            raise NotFound("no such file", self.uri(key))
+        return found
+
+    def find_write(self, key: str, write_id: str) -> Object | None:
+        """Return the object at `key` if that write made it."""
+        found = self.find(key)
+        return found if found and found.write_id == write_id else None
+
+    def pages(self, path: str, prefix: str, **query: object) -> Iterator[Json]:
+        token = None
+        while True:
+            page = self.get_json(self.url(path, prefix=prefix, pageToken=token, **query), prefix)
+            yield page
+            token = page.get("nextPageToken")  # Even an empty page can have a successor.
+            if not token:
+                return
+
+    def list(self, prefix: str, shallow: bool, limit: int | None = None) -> Iterator[Object | str]:
+        """Yield objects and, if `shallow`, the prefixes below. `limit` is the size of a page."""
+        query = {"delimiter": "/", "includeFoldersAsPrefixes": "true"} if shallow else {}
+        try:
+            for page in self.pages("o", prefix, maxResults=limit, fields=_LISTED, **query):
+                yield from map(Object.parse, page.get("items", ()))
+                yield from page.get("prefixes", ())
+        except NotFound as error:
+            raise self.missing(prefix.removesuffix("/")) from error
+
+    # Changing.
+
+    def insert(self, key: str, data: memoryview, exclusive: bool) -> Object:
+        """Store an object with one request."""
+        write_id, crc = new_id(), crc32c.extend(0, data)
+        resource = {**describe_upload(key, write_id), "crc32c": crc32c.encode(crc)}
+        boundary = new_id()
+        opening = (
+            f"--{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n"
+            f"{json.dumps(resource)}\r\n"
+            f"--{boundary}\r\nContent-Type: application/octet-stream\r\n\r\n"
+        )
+        body = (opening.encode(), data, f"\r\n--{boundary}--".encode())
+        headers = {"Content-Type": f"multipart/related; boundary={boundary}"}
+        url = self.upload_url("multipart", exclusive)
+
+        def attempt() -> Object:
+            reply = self.transport.send("POST", url, self.uri(key), headers=headers, body=body)
+            return Object.parse(parse_json(reply))
+
+        def store() -> Object:
+            return self.once(key, attempt, lambda: self.find_write(key, write_id))
+
+        try:
+            for _ in range(CHECKSUM_ATTEMPTS - 1):
+                with suppress(DataLoss):
+                    return store()
+            return store()
+        except Changed as error:
+            raise self.taken(key) from error
+        except NotFound as error:
+            raise self.missing(key) from error
+
+    def upload_url(self, kind: str, exclusive: bool) -> str:
+        return self.url("o", "/upload", uploadType=kind, ifGenerationMatch=0 if exclusive else None)
+
+    def taken(self, key: str) -> AlreadyExists:
+        return AlreadyExists("a file has that name", self.uri(key))
+
+    def delete(self, key: str) -> None:
+        """Delete whatever has that name. After a lost reply, this may raise `NotFound`."""
+        url, uri = self.url(object_path(key)), self.uri(key)
+        self.transport.retrying(lambda: self.transport.send("DELETE", url, uri), uri)
+
+    def delete_exactly(self, target: Object) -> None:
+        """Delete that generation and no later one, or raise `Changed` or `NotFound`."""
+        url = self.url(object_path(target.key), ifGenerationMatch=target.generation)
+
+        def attempt() -> bool:
+            self.transport.send("DELETE", url, self.uri(target.key))
+            return True
+
+        self.once(target.key, attempt, lambda: self.is_gone(target) or None)
+
+    def move(self, source: Object, key: str) -> Object:
+        """Rename that generation in one step, or raise `Changed` or `NotFound`."""
+        path = f"{object_path(source.key)}/moveTo/{object_path(key)}"
+        url = self.url(path, ifSourceGenerationMatch=source.generation)
+
+        def outcome() -> Object | None:
+            # A move cannot set metadata, so the source's own marks have to identify it.
+            found = self.find(key) if self.is_gone(source) else None
+            marks = (source.size, source.crc, source.write_id)
+            return found if found and (found.size, found.crc, found.write_id) == marks else None
+
+        return self.once(key, lambda: Object.parse(self._post(url, source.key, None)), outcome)
+
+    def rewrite(
+        self,
+        origin: Bucket,
+        source: Object,
+        key: str,
+        exclusive: bool,
+        progress: Callable[[int], None],
+    ) -> None:
+        """Copy that generation on the server."""
+        write_id = new_id()
+        resource = source.describe_successor(write_id)
+        path = f"{object_path(source.key)}/rewriteTo/b/{self.name}/{object_path(key)}"
+        token, copied = None, 0
+
+        def attempt() -> Json:
+            url = origin.url(
+                path,
+                sourceGeneration=source.generation,
+                ifGenerationMatch=0 if exclusive else None,
+                rewriteToken=token,
+                userProject=self.transport.billing_project or origin.transport.billing_project,
+            )
+            return self._post(url, key, resource)
+
+        def outcome() -> Json | None:
+            return {"done": True} if self.find_write(key, write_id) else None
+
+        while True:
+            try:
+                step = self.once(key, attempt, outcome)
+            except Changed as error:
+                raise self.taken(key) from error
+            except NotFound as error:
+                if origin.is_gone(source):
+                    message = "the file was replaced or deleted while it was copied"
+                    raise Changed(message, origin.uri(source.key)) from error
+                self._require_bucket()
+                raise Unavailable("the copy expired: run it again", self.uri(key)) from error
+            total = source.size if step["done"] else int(step["totalBytesRewritten"])
+            progress(total - copied)
+            if step["done"]:
+                return
+            token, copied = step["rewriteToken"], total
+
+    def append(self, key: str, base: Object | None, part: Object) -> Object:
+        """Make `key` hold `base` and then `part`, which goes. `Changed` if `base` is not current."""
+        write_id = new_id()
+        sources = [base, part] if base else [part]
+        destination = sources[0].describe_successor(write_id)
+        crc = base.crc if base else 0
+        if crc is not None and part.crc is not None:
+            destination["crc32c"] = crc32c.encode(crc32c.combine(crc, part.crc, part.size))
+        request = {
+            "destination": destination,
+            "sourceObjects": [{"name": s.key, "generation": str(s.generation)} for s in sources],
+            # An ordinary delete would keep every part billable for as long as soft delete lasts.
+            "deleteSourceObjects": True,
+        }
+        url = self.url(
+            f"{object_path(key)}/compose", ifGenerationMatch=base.generation if base else 0
+        )
+
+        def outcome() -> Object | None:
+            # Another appender may have replaced our id by now, but only our compose takes the part.
+            return self.find(key) if self.is_gone(part) else self.find_write(key, write_id)
+
+        return self.once(key, lambda: Object.parse(self._post(url, key, request)), outcome)
+
+    def is_gone(self, target: Object) -> bool:
+        current = self.find(target.key)
+        return current is None or current.generation != target.generation
+
+    def once(self, key: str, attempt: Callable[[], _T], outcome: Callable[[], _T | None]) -> _T:
+        """Repeat a change until it succeeds, or `outcome` finds that an attempt already has."""
+        backoff = self.transport.backoff(self.uri(key))
+        unsure = False
+        while True:
+            try:
+                return attempt()
+            except Transient as failure:
+                unsure = unsure or failure.delivered
+                with suppress(PermissionDenied):  # An account that only writes cannot look.
+                    if unsure and (result := self.look(key, outcome)) is not None:
+                        return result
+                self.transport.wait(backoff, failure)
+            except (Changed, NotFound):
+                # This can be the work of an earlier attempt that was still under way.
+                if unsure and (result := self.look(key, outcome)) is not None:
+                    return result
+                raise
+
+    def look(self, key: str, outcome: Callable[[], _T | None]) -> _T | None:
+        try:
+            return outcome()
+        except (Unavailable, ResourceExhausted, PermissionDenied) as error:
+            raise self._unknown(key, error) from error
+
+    def _unknown(self, key: str, error: Error) -> Error:
+        message = f"it is unknown whether the change took effect: {error.message}"
+        return type(error)(message, self.uri(key))
+
+    def _require_bucket(self) -> None:
+        next(self.list("", shallow=False, limit=1), None)
+
+    def _post(self, url: str, key: str, document: Json | None) -> Json:
+        body = () if document is None else (json.dumps(document).encode(),)
+        reply = self.transport.send("POST", url, self.uri(key), headers=JSON_HEADERS, body=body)
+        return parse_json(reply)
+
+
+def object_path(key: str) -> str:
+    return f"o/{quote(key, safe='')}"

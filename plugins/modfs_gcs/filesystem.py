@@ -1,0 +1,276 @@
+"""The `gs://` filesystem."""
+
+from __future__ import annotations
+
+import re
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+
+from modfs.abi import (
+    Capability,
+    Checksum,
+    Entry,
+    FileStat,
+    FileSystem,
+    RandomAccessFile,
+    WritableFile,
+    WriteMode,
+    WriteOptions,
+)
+from modfs.errors import Changed, DirectoryNotEmpty, InvalidArgument, NotFound, PermissionDenied
+from modfs.object_store import ObjectStore
+from modfs_gcs import options as gcs_options
+from modfs_gcs.api import Bucket, Object
+from modfs_gcs.appender import LONGEST_KEY, STAGING_PREFIX, Appender, is_staging
+from modfs_gcs.download import Download, read_latest
+from modfs_gcs.folders import Folders
+from modfs_gcs.reader import Reader
+from modfs_gcs.retry import Transient
+from modfs_gcs.transport import Transport
+from modfs_gcs.writer import Writer
+
+__all__ = ["GCSFileSystem"]
+
+_BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,221}")
+
+
+class GCSFileSystem(ObjectStore):
+    """One bucket of Google Cloud Storage. Whatever it publishes is durable."""
+
+    abi_version = 1
+    capabilities = (
+        Capability.WRITE
+        | Capability.ATOMIC_REPLACE
+        | Capability.EXCLUSIVE_CREATE
+        | Capability.APPEND
+        | Capability.ATOMIC_RENAME
+        | Capability.PINNED_READ
+        | Capability.IMPLICIT_DIRECTORIES
+        | Capability.CROSS_PROCESS
+        | Capability.FORK_SAFE
+    )
+    Options = gcs_options.Options
+    stat_cache_max_age = 5.0
+
+    def __init__(self, scheme: str, authority: str, options: gcs_options.Options) -> None:
+        super().__init__(scheme, authority, options)
+        self.concurrency = options.concurrency
+        self._lock = threading.Lock()
+        self._connection: tuple[Bucket, Folders] | None = None
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._bucket.transport.close()
+
+    def normalize(self, path: str) -> str:
+        path = super().normalize(path)
+        try:
+            size = len(path.encode()) - 1
+        except UnicodeEncodeError:
+            raise InvalidArgument("an object's name must be valid UTF-8", self.uri(path)) from None
+        if size > LONGEST_KEY:
+            raise InvalidArgument(
+                f"an object's name has at most {LONGEST_KEY:,} bytes, not {size:,}", self.uri(path)
+            )
+        if "\r" in path or "\n" in path:
+            raise InvalidArgument("an object's name cannot hold a line break", self.uri(path))
+        return path
+
+    # The object store.
+
+    def head(self, key: str) -> FileStat:
+        return self._stat(self._bucket.get(key))
+
+    def list_objects(self, prefix: str, shallow: bool) -> Iterator[Entry]:
+        markers, empty = set(), True
+        for found in self._list(prefix, shallow):
+            empty = False
+            if isinstance(found, str):
+                yield Entry(found, is_dir=True)
+            elif found.key.endswith("/"):
+                markers.add(found.key)
+                yield Entry(found.key, is_dir=True)
+            else:
+                yield Entry(found.key, is_dir=False, stat=self._stat(found))
+        if not shallow:
+            folders = self._folders.below(prefix)
+            yield from (Entry(name, is_dir=True) for name in folders if name not in markers)
+        elif empty and self._folders.exists(prefix):
+            yield Entry(prefix, is_dir=True)
+
+    def has_objects(self, prefix: str) -> bool:
+        first = next(self._list(prefix, shallow=False, limit=1), None)
+        return first is not None or self._folders.exists(prefix)
+
+    def read_range(self, key: str, stat: FileStat, offset: int, buffer: memoryview) -> int:
+        assert isinstance(stat.version, int)
+        crc = int(stat.checksum.value, 16) if stat.checksum else None
+        self._download(Object(key, stat.size, stat.version, crc, {})).fill(offset, buffer)
+        return len(buffer)
+
+    def put(self, key: str, data: memoryview, options: WriteOptions) -> None:
+        with Writer(self._bucket, key, options.mode is WriteMode.CREATE) as writer:
+            writer.write(data)
+
+    def delete(self, key: str) -> None:
+        # Callers have just listed the key, so its absence is most likely a lost reply's doing.
+        with suppress(NotFound):
+            self._bucket.delete(key)
+        if key.endswith("/"):
+            self._folders.delete(key)
+
+    def directory_identity(self, prefix: str) -> Hashable:
+        return self._identity(prefix)
+
+    # What the service does better than the base could.
+
+    def open_read(self, path: str) -> RandomAccessFile:
+        with self.expecting_file(path) as key:
+            source = self._bucket.get(key)
+        return Reader(self._download(source), self._stat(source))
+
+    def read_bytes(self, path: str, offset: int, length: int | None) -> bytes:
+        if length == 0:  # No range can say that.
+            return super().read_bytes(path, offset, length)
+        with self.expecting_file(path) as key:
+            try:
+                return read_latest(self._bucket, key, offset, length, self.concurrency)
+            except NotFound as error:
+                raise NotFound("no such file", self.uri(path)) from error
+
+    def open_write(self, path: str, options: WriteOptions) -> WritableFile:
+        return Writer(self._bucket, self._new_key(path), options.mode is WriteMode.CREATE)
+
+    def open_append(self, path: str) -> WritableFile:
+        return Appender(self._bucket, self._new_key(path))
+
+    def delete_file(self, path: str) -> None:
+        self._change_latest(path, self._bucket.delete_exactly)
+
+    def rename(self, source_path: str, path: str, durable: bool) -> None:
+        key = self._new_key(path)
+        self._change_latest(source_path, lambda source: self._bucket.move(source, key))
+
+    def copy_from(
+        self,
+        source: FileSystem,
+        source_path: str,
+        path: str,
+        options: WriteOptions,
+        progress: Callable[[int], None],
+    ) -> None:
+        if isinstance(source, GCSFileSystem) and source._endpoint == self._endpoint:
+            with source.expecting_file(source_path) as source_key:
+                original = source._bucket.get(source_key)
+            key, exclusive = self._new_key(path), options.mode is WriteMode.CREATE
+            try:
+                return self._bucket.rewrite(source._bucket, original, key, exclusive, progress)
+            except PermissionDenied:
+                if source.options == self.options:
+                    raise
+                # Each bucket has its own account, and ours may not read the other.
+        return super().copy_from(source, source_path, path, options, progress)
+
+    # Staging objects, which no listing shows.
+
+    def list_dir(self, path: str) -> Iterator[Entry]:
+        return filter(_is_visible, super().list_dir(path))
+
+    def list_tree(self, path: str) -> Iterator[Entry]:
+        return filter(_is_visible, super().list_tree(path))
+
+    def delete_dir(self, path: str) -> None:
+        try:
+            super().delete_dir(path)
+        except DirectoryNotEmpty:
+            if any(self.list_dir(path)) or not self.sweep(path, float("-inf"), dry_run=False):
+                raise
+            with suppress(NotFound):  # Staging alone made it exist.
+                super().delete_dir(path)
+
+    def sweep(self, path: str, min_age: float, dry_run: bool) -> list[Entry]:
+        directory = f"{path}/".lstrip("/")
+        newest = time.time() - min_age
+        stale = [
+            found
+            for found in self._list(directory + STAGING_PREFIX, shallow=True)
+            if isinstance(found, Object) and is_staging(found.key)
+            if found.mtime_ns / 1e9 <= newest
+        ]
+        if not dry_run:
+            for part in stale:
+                self.delete(part.key)
+        return [Entry(p.key.removeprefix(directory), False, stat=self._stat(p)) for p in stale]
+
+    @property
+    def _bucket(self) -> Bucket:
+        return (self._connection or self._connect())[0]
+
+    @property
+    def _folders(self) -> Folders:
+        return (self._connection or self._connect())[1]
+
+    @property
+    def _endpoint(self) -> str:
+        return self._bucket.transport.endpoint
+
+    def _connect(self) -> tuple[Bucket, Folders]:
+        """Find credentials on the first request, so that asking for capabilities needs none."""
+        if not _BUCKET_NAME.fullmatch(self.authority):
+            raise InvalidArgument(
+                f"{self.authority!r} is not a bucket's name: write gs://bucket/name, with "
+                "lower-case letters, digits, '-', '_' and '.' in the bucket"
+            )
+        with self._lock:
+            if self._connection is None:
+                bucket = Bucket(Transport(self.options), self.authority, self.uri("/"))
+                self._connection = (bucket, Folders(bucket))
+            return self._connection
+
+    def _list(self, prefix: str, shallow: bool, limit: int | None = None) -> Iterator[Object | str]:
+        if len(prefix.encode()) <= LONGEST_KEY:  # A name of full length has no room below it.
+            yield from self._bucket.list(prefix, shallow, limit)
+
+    def _change_latest(self, path: str, change: Callable[[Object], object]) -> None:
+        """Change a file by its generation, so that a retry cannot touch a later one."""
+        backoff = self._bucket.transport.backoff(self.uri(path))
+        while True:
+            with self.expecting_file(path) as key:
+                latest = self._bucket.get(key)
+            try:
+                change(latest)
+                return
+            except (Changed, NotFound):
+                if not self._bucket.is_gone(latest):
+                    raise
+            backoff.wait(Transient("other writers keep changing the file", throttled=True))
+
+    def _new_key(self, path: str) -> str:
+        key = self.file_key(path)
+        if is_staging(key):
+            raise InvalidArgument("that name is reserved for modfs's staging", self.uri(path))
+        if key.startswith(".well-known/acme-challenge/"):
+            raise InvalidArgument("the service reserves that name", self.uri(path))
+        return key
+
+    def _download(self, source: Object) -> Download:
+        return Download(self._bucket, source, self.concurrency)
+
+    def _identity(self, key: str) -> Hashable:
+        return ("gs", self._endpoint, self.authority, key)
+
+    def _stat(self, found: Object) -> FileStat:
+        return FileStat(
+            found.size,
+            found.mtime_ns,
+            is_dir=False,
+            version=found.generation,
+            identity=self._identity(found.key),
+            checksum=None if found.crc is None else Checksum("crc32c", f"{found.crc:08x}"),
+        )
+
+
+def _is_visible(entry: Entry) -> bool:
+    return entry.is_dir or not is_staging(entry.name)
