@@ -26,7 +26,8 @@ def gcs_server(port: int, buckets: tuple[str, ...]) -> None:
     """
     from .server import Server
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         try:
             server = Server(buckets, port)

@@ -1,4 +1,4 @@
-"""Buckets and objects in memory. Each operation checks its preconditions and acts under one lock."""
+"""Buckets and objects in memory. An operation checks its preconditions and acts under one lock."""
 
 import bisect
 import re

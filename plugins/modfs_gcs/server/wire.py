@@ -78,7 +78,7 @@ class _Connection(BaseHTTPRequestHandler):
     do_DELETE = do_GET = do_HEAD = do_PATCH = do_POST = do_PUT = _exchange
 
     def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
-        """Refuse what is not HTTP, and hang up: there is no telling where the next request starts."""
+        """Refuse what is not HTTP, and hang up, since the next request could start anywhere."""
         self.close_connection = True
         self._send(Response.of_error(ApiError(code, message or self.responses[code][0])))
 
