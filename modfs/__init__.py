@@ -1,1 +1,75 @@
+"""A pluggable filesystem with one tested contract for every storage scheme."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from modfs import abi, errors
+from modfs.abi import Capability, FileStat
+from modfs.errors import Error
+from modfs.files.content import map, open, read_bytes, write_bytes
+from modfs.files.mounts import configure, flush_caches
+from modfs.files.names import (
+    capabilities,
+    exists,
+    is_dir,
+    listdir,
+    makedirs,
+    mkdir,
+    remove,
+    rmdir,
+    rmtree,
+    stat,
+    walk,
+)
+from modfs.files.patterns import escape, glob
+from modfs.files.transfer import copy, rename
+from modfs.files.trees import copytree, move
+from modfs.registry.hooks import hookimpl
+from modfs.registry.plugins import load_plugin, schemes
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "Capability",
+    "Error",
+    "FileStat",
+    "abi",
+    "capabilities",
+    "configure",
+    "copy",
+    "copytree",
+    "errors",
+    "escape",
+    "exists",
+    "flush_caches",
+    "glob",
+    "hookimpl",
+    "is_dir",
+    "listdir",
+    "load_plugin",
+    "makedirs",
+    "map",
+    "mkdir",
+    "move",
+    "open",
+    "read_bytes",
+    "remove",
+    "rename",
+    "rmdir",
+    "rmtree",
+    "schemes",
+    "stat",
+    "walk",
+    "write_bytes",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> ModuleType:
+        # It needs NumPy, so it loads when first used.
+        if name == "checkpoint":
+            return importlib.import_module(f"modfs.{name}")
+        raise AttributeError(f"module 'modfs' has no attribute {name!r}")

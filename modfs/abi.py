@@ -45,6 +45,7 @@ __all__ = [
     "WritableFile",
     "WriteMode",
     "WriteOptions",
+    "copy_rest",
 ]
 
 ABI_VERSION = 1
@@ -194,6 +195,21 @@ class WritableFile(ABC):
             error.add_note(f"Discarding the unfinished file failed too: {failure}")
 
 
+def copy_rest(
+    reader: RandomAccessFile, writer: WritableFile, progress: Callable[[int], None], uri: str
+) -> None:
+    """The default copy loop: pass on what `writer` lacks of the file at `uri`, 128 KiB at a time."""
+    buffer = memoryview(bytearray(COPY_BUFFER_SIZE))
+    offset, count = writer.tell(), len(buffer)
+    while count == len(buffer):
+        count = reader.read_into(offset, buffer)
+        writer.write(buffer[:count])
+        offset += count
+        progress(count)
+    if offset < reader.stat.size:
+        raise Changed("the file shrank while it was copied", uri)
+
+
 @dataclass(frozen=True)
 class _NoOptions:
     pass
@@ -289,19 +305,11 @@ class FileSystem(ABC):
         progress: Callable[[int], None],
     ) -> None:
         """Copy a file of any filesystem to `path`, calling `progress` with each run's size."""
-        buffer = memoryview(bytearray(COPY_BUFFER_SIZE))
         with (
             closing(source.open_read(source_path)) as reader,
             self.open_write(path, options._replace(size_hint=reader.stat.size)) as writer,
         ):
-            offset, count = 0, len(buffer)
-            while count == len(buffer):
-                count = reader.read_into(offset, buffer)
-                writer.write(buffer[:count])
-                offset += count
-                progress(count)
-            if offset < reader.stat.size:
-                raise Changed("the file shrank while it was copied", source.uri(source_path))
+            copy_rest(reader, writer, progress, source.uri(source_path))
 
     def rename(self, source_path: str, path: str, durable: bool) -> None:
         """Give one file a new name, replacing any file there. The two are not the same file."""

@@ -44,7 +44,7 @@ def parse(uri: str) -> tuple[str, str, str]:
         return LOCAL_SCHEME, "", uri
     origin, path = split(uri)
     if not origin:
-        return LOCAL_SCHEME, "", _absolute(uri)
+        return LOCAL_SCHEME, "", absolute(uri)
     scheme, _, authority = origin.partition("://")
     if not SCHEME.fullmatch(scheme):
         raise InvalidArgument(
@@ -53,7 +53,8 @@ def parse(uri: str) -> tuple[str, str, str]:
     return scheme.lower(), authority, path or "/"
 
 
-def _absolute(relative: str) -> str:
+def absolute(relative: str) -> str:
+    """Return the absolute form of a relative local path."""
     if not relative:
         raise InvalidArgument("the URI is empty; '.' names the working directory")
     scheme, found, rest = relative.partition(":/")

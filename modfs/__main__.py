@@ -1,0 +1,3 @@
+from modfs.cli import main
+
+main()

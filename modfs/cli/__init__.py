@@ -1,0 +1,5 @@
+"""The `modfs` command."""
+
+from modfs.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,89 @@
+"""The top of the command line: finding commands, and turning failures into one line."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import sys
+import warnings
+from typing import NoReturn
+
+import click
+
+import modfs
+from modfs.cli.common import printable
+from modfs.registry import hooks, plugins
+
+_COMMANDS_GROUP = "modfs.commands"
+_BUILT_IN = {"checkpoint": "modfs.cli.checkpoint"}
+
+
+class _LazyGroup(click.Group):
+    """Imports only the command that is run."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted({*_BUILT_IN, *plugins.entry_points(_COMMANDS_GROUP)})
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        command: click.Command | None = None
+        if cmd_name in _BUILT_IN:
+            module = importlib.import_module(_BUILT_IN[cmd_name])
+            command = getattr(module, cmd_name.replace("-", "_"))
+        elif rivals := plugins.entry_points(_COMMANDS_GROUP).get(cmd_name):
+            try:
+                command = rivals[0].load()
+            except Exception as error:
+                command = _broken(cmd_name, hooks.import_failure(rivals[0].value, error))
+        return command
+
+
+def _broken(name: str, error: modfs.Error) -> click.Command:
+    """Stand in for a command that failed to import, so that `--help` still lists the others."""
+
+    def fail() -> None:
+        raise error
+
+    settings = {"ignore_unknown_options": True, "allow_extra_args": True}
+    return click.Command(name, settings, fail, help="(Failed to load; run it to see why.)")
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(modfs.__version__, message="modfs %(version)s")
+def cli() -> None:
+    """Work with files and checkpoints, on disk or in a bucket.
+
+    \b
+    Examples:
+      modfs checkpoint convert ./gpt2 gs://bucket/gpt2
+      modfs checkpoint verify gs://bucket/gpt2
+    """
+
+
+def main() -> NoReturn:
+    """Run the command line and exit."""
+    warnings.formatwarning = lambda message, *_: f"modfs: warning: {printable(str(message))}\n"  # type: ignore[assignment]
+    try:
+        status = cli.main(prog_name="modfs", standalone_mode=False)
+        sys.stdout.flush()
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.UsageError as error:
+        hint = f" See '{error.ctx.command_path} --help'." if error.ctx else ""
+        _fail(error.format_message() + hint, error.exit_code)
+    except click.ClickException as error:
+        _fail(error.format_message(), error.exit_code)
+    except (click.Abort, KeyboardInterrupt):
+        _fail("interrupted", 128 + signal.SIGINT)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Exiting flushes again.
+        sys.exit(128 + signal.SIGPIPE)
+    except (modfs.Error, OSError) as error:
+        _fail(str(error), 1)
+    sys.exit(status if isinstance(status, int) else 0)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    click.echo(f"modfs: {printable(message)}", err=True)
+    sys.exit(status)

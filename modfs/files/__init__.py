@@ -1,0 +1,1 @@
+"""The calls that users make. They are exported from `modfs` itself."""

@@ -1,0 +1,213 @@
+"""A resolved URI: the one place where the rest of modfs touches a plugin.
+
+Every call here checks capabilities, turns stray exceptions into `Internal`, names errors by the
+caller's spelling, and keeps the stat cache true. None of them answers from that cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from modfs import uri as uris
+from modfs.abi import (
+    Capability,
+    Entry,
+    FileStat,
+    RandomAccessFile,
+    WritableFile,
+    WriteMode,
+    WriteOptions,
+)
+from modfs.errors import (
+    Error,
+    Internal,
+    NotADirectory,
+    NotFound,
+    ResourceExhausted,
+    Unimplemented,
+)
+from modfs.files.handles import GuardedReader, GuardedWriter
+from modfs.files.mounts import Mount, mount_for
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def locate(uri: uris.URILike) -> Location:
+    """Resolve a URI, loading its scheme's plugin if this is its first use."""
+    text = uri if type(uri) is str else uris.as_text(uri)
+    scheme, authority, path = uris.parse(text)
+    return Location(mount_for(scheme, authority, text), path, text)
+
+
+class Location:
+    """A clean path in a mounted filesystem, and the URI by which the caller knows it."""
+
+    __slots__ = ("fs", "mount", "path", "uri")
+
+    def __init__(self, mount: Mount, path: str, uri: str) -> None:
+        self.mount = mount
+        self.fs = mount.fs
+        self.uri = uri
+        self.path = path
+        self.path = self.call(self.fs.normalize, path)
+
+    def __repr__(self) -> str:
+        return f"Location({self.uri!r})"
+
+    def child(self, name: str) -> Location:
+        return Location(self.mount, uris.join(self.path, name), uris.join(self.uri, name))
+
+    @property
+    def parent(self) -> Location:
+        return Location(self.mount, uris.parent(self.path), uris.parent(self.uri))
+
+    @property
+    def name(self) -> str:
+        return self.path.rstrip("/").rpartition("/")[2]
+
+    def remounted(self) -> Location:
+        """Return this place in the current instance of its filesystem, as after a fork."""
+        return Location(mount_for(*self.mount.key, self.uri), self.path, self.uri)
+
+    def has(self, capability: Capability) -> bool:
+        return capability in self.fs.capabilities
+
+    def require(self, capability: Capability) -> None:
+        if not self.has(capability):
+            missing = (capability & ~self.fs.capabilities).name
+            raise Unimplemented(
+                f"this needs the {missing} capability, which {self.mount.key[0]}:// lacks", self.uri
+            )
+
+    # Calling the plugin.
+
+    def call(self, method: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        """Call plugin code that concerns this location."""
+        try:
+            return method(*args, **kwargs)
+        except Error as error:
+            self.claim(error)
+            raise
+        except Exception as error:
+            raise self.stray(error) from error
+
+    def change(self, method: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        """Call plugin code that may change this location, even if it fails."""
+        self.require(Capability.WRITE)
+        try:
+            return self.call(method, *args, **kwargs)
+        finally:
+            self.forget()
+
+    def claim(self, error: Error) -> None:
+        """Make an error that is about this location name it as the caller did."""
+        if error.uri is None or error.uri == self.fs.uri(self.path):
+            error.uri = self.uri
+
+    def stray(self, error: Exception) -> Error:
+        """Return the error that stands for an exception which a plugin should not have raised."""
+        if isinstance(error, MemoryError):
+            return ResourceExhausted("out of memory", self.uri)
+        return Internal(
+            f"the {self.mount.key[0]}:// plugin raised {type(error).__name__}: {error}", self.uri
+        )
+
+    def forget(self) -> None:
+        """Drop what the stat cache knows of this location."""
+        if self.mount.cache:
+            self.mount.cache.invalidate(self.path)
+
+    # Looking.
+
+    def stat(self) -> FileStat:
+        return self.call(self.fs.stat, self.path)
+
+    def stat_if_any(self) -> FileStat | None:
+        try:
+            return self.stat()
+        except (NotFound, NotADirectory):
+            return None
+
+    def list_dir(self) -> list[Entry]:
+        """List this directory, in any order, without the names that no URI can address."""
+        entries = self.call(lambda: list(self.fs.list_dir(self.path)))
+        return [entry for entry in entries if uris.is_name(entry.name)]
+
+    def list_tree(self) -> list[Entry]:
+        """List all below this directory, in any order. A name may hold steps such as `..`."""
+        return self.call(lambda: list(self.fs.list_tree(self.path)))
+
+    # Reading.
+
+    def open_read(self) -> RandomAccessFile:
+        """Open the latest version, for reads by offset from any thread. The caller closes it."""
+        cache = self.mount.cache
+        if not cache:
+            return GuardedReader(self, self.call(self.fs.open_read, self.path))
+        ticket = cache.discard(self.path)
+        file = GuardedReader(self, self.call(self.fs.open_read, self.path))
+        cache.store(self.path, file.stat, ticket)
+        return file
+
+    def read_bytes(self, offset: int = 0, length: int | None = None) -> bytes:
+        """Read the latest version. The result is short only at the end of the file."""
+        if self.mount.cache:
+            self.mount.cache.discard(self.path)
+        return self.call(self.fs.read_bytes, self.path, offset, length)
+
+    def open_region(self, *, copy_on_write: bool = False) -> memoryview:
+        self.require(Capability.MEMORY_MAP)
+        if self.mount.cache:
+            self.mount.cache.discard(self.path)
+        return self.call(self.fs.open_region, self.path, copy_on_write)
+
+    # Writing.
+
+    def open_write(
+        self,
+        mode: WriteMode = WriteMode.REPLACE,
+        *,
+        durable: bool = False,
+        size_hint: int | None = None,
+    ) -> WritableFile:
+        """Start a file. As a context manager, the result commits on success and aborts if not."""
+        self.require(Capability.WRITE)
+        if mode is WriteMode.CREATE:
+            self.require(Capability.EXCLUSIVE_CREATE)
+        options = WriteOptions(mode, durable, size_hint)
+        return GuardedWriter(self, self.call(self.fs.open_write, self.path, options))
+
+    def open_append(self, *, durable: bool = False) -> WritableFile:
+        self.require(Capability.WRITE | Capability.APPEND)
+        file = self.call(self.fs.open_append, self.path)
+        return GuardedWriter(self, file, appending=True, sync_on_commit=durable)
+
+    def write_bytes(self, data: bytes | memoryview, *, durable: bool = False) -> None:
+        with self.open_write(durable=durable, size_hint=len(data)) as file:
+            file.write(memoryview(data))
+
+    def create_dir(self) -> None:
+        self.change(self.fs.create_dir, self.path)
+
+    def create_dirs(self, *, durable: bool = False) -> None:
+        self.change(self.fs.create_dirs, self.path, durable)
+
+    def prepare_dir(self, *, durable: bool = False) -> None:
+        """Make sure that files can be written in this directory. A flat store needs nothing."""
+        if not self.has(Capability.IMPLICIT_DIRECTORIES):
+            self.create_dirs(durable=durable)
+
+    def delete_file(self) -> None:
+        self.change(self.fs.delete_file, self.path)
+
+    def delete_dir(self) -> None:
+        self.change(self.fs.delete_dir, self.path)
+
+    def delete_tree(self) -> None:
+        self.change(self.fs.delete_tree, self.path)
+
+    def sweep(self, min_age: float, *, dry_run: bool = False) -> list[Entry]:
+        """Delete and list the old staging that killed writers left in this directory."""
+        return self.change(lambda: list(self.fs.sweep(self.path, min_age, dry_run)))

@@ -1,0 +1,121 @@
+"""The live filesystems: one instance for each scheme, authority and process."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import warnings
+import weakref
+from typing import Any
+
+from modfs import uri as uris
+from modfs.abi import Capability, FileSystem
+from modfs.errors import Error, FailedPrecondition, Internal, InvalidArgument
+from modfs.files.stat_cache import StatCache
+from modfs.registry import options as registered_options
+from modfs.registry import plugins
+
+
+class Mount:
+    """A filesystem instance and its stat cache. The instance closes once nothing uses it."""
+
+    def __init__(self, key: tuple[str, str], fs: FileSystem, cache: StatCache | None) -> None:
+        self.key = key
+        self.fs = fs
+        self.cache = cache
+        self.inherited = False
+        """Whether this belongs to the process from which this one was forked."""
+        _alive.add(self)
+
+    def __del__(self) -> None:
+        if not self.inherited:
+            self.fs.close()
+
+
+mounts: dict[tuple[str, str], Mount] = {}
+_alive: weakref.WeakSet[Mount] = weakref.WeakSet()  # Also those that `configure` replaced.
+_locks: dict[tuple[str, str], threading.RLock] = {}
+_unsafe_after_fork: set[str] = set()
+# Plugin objects that a fork inherited. Were they collected, they might close what the parent uses.
+inherited: list[object] = []
+
+
+def mount_for(scheme: str, authority: str, uri: str) -> Mount:
+    """Return the filesystem that serves `uri`, starting it on first use."""
+    key = scheme, authority
+    if mount := mounts.get(key):
+        return mount
+    try:
+        with _locks.setdefault(key, threading.RLock()):
+            return mounts.get(key) or mounts.setdefault(key, _start(scheme, authority))
+    except Error as error:
+        error.uri = uri
+        raise
+
+
+def _start(scheme: str, authority: str) -> Mount:
+    if scheme in _unsafe_after_fork:
+        raise FailedPrecondition(
+            f"{scheme}:// was in use when this process was forked, and lacks the FORK_SAFE "
+            "capability; start processes with the spawn method"
+        )
+    cls = plugins.owner_of(scheme).cls
+    settings = registered_options.settings_for(scheme, authority)
+    try:
+        fs = cls(scheme, authority, settings.plugin_options)
+    except Error:
+        raise
+    except Exception as error:
+        raise Internal(
+            f"the {scheme}:// plugin raised {type(error).__name__} on starting: {error}"
+        ) from error
+    if extra := fs.capabilities & ~cls.capabilities:
+        raise Internal(f"the {scheme}:// plugin claims {extra.name}, which its class lacks")
+    cache = None
+    if settings.stat_cache_max_age and settings.stat_cache_max_entries:
+        flat = Capability.IMPLICIT_DIRECTORIES in fs.capabilities
+        cache = StatCache(settings.stat_cache_max_age, settings.stat_cache_max_entries, flat)
+    return Mount((scheme, authority), fs, cache)
+
+
+def configure(uri: str, /, **options: Any) -> None:
+    """Set options for one authority (`"gs://bucket"`) or for a whole scheme (`"gs://"`).
+
+    Options add to those set before, and None takes one back. Files that are open keep the old ones.
+    """
+    text = uris.as_text(uri)
+    origin, path = uris.split(text)
+    if not origin or path.strip("/"):
+        raise InvalidArgument("options belong to 'scheme://' or to 'scheme://authority'", text)
+    scheme, authority, _ = uris.parse(text)
+    registered_options.update(scheme, authority, options)
+    for key, lock in list(_locks.items()):
+        if key[0] == scheme and authority in ("", key[1]):
+            with lock:
+                mounts.pop(key, None)
+
+
+def flush_caches() -> None:
+    """Forget every cached stat, and whatever the plugins remember of their stores."""
+    for mount in list(mounts.values()):
+        if mount.cache:
+            mount.cache.clear()
+        try:
+            mount.fs.flush_caches()
+        except Exception as error:
+            warnings.warn(f"{mount.key[0]}:// could not flush its caches: {error}", stacklevel=2)
+
+
+def _leave_to_parent() -> None:
+    for mount in list(_alive):
+        mount.inherited = True
+        inherited.append(mount)
+        if Capability.FORK_SAFE not in mount.fs.capabilities:
+            _unsafe_after_fork.add(mount.key[0])
+    mounts.clear()
+    _locks.clear()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
+atexit.register(mounts.clear)

@@ -1,0 +1,260 @@
+"""Copying and moving whole trees."""
+
+from __future__ import annotations
+
+import errno
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from modfs import uri as uris
+from modfs.abi import Capability, Entry, FileStat
+from modfs.errors import (
+    Changed,
+    DirectoryNotEmpty,
+    Error,
+    FailedPrecondition,
+    InvalidArgument,
+    NotADirectory,
+    NotFound,
+    PermissionDenied,
+    Unimplemented,
+)
+from modfs.files.content import prepare_write
+from modfs.files.location import Location, locate
+from modfs.files.progress import Meter, Progress
+from modfs.files.transfer import copy_file, is_same, rename_with
+from modfs.threads import map_in_threads
+from modfs.uri import URILike
+
+# These concern one entry, so the rest of the tree is still worth copying.
+_LOCAL_TROUBLE = FailedPrecondition, InvalidArgument, NotFound, PermissionDenied
+
+
+def copytree(
+    src: URILike,
+    dst: URILike,
+    *,
+    parents: bool = False,
+    durable: bool = False,
+    progress: Progress | None = None,
+) -> None:
+    """Copy what is in the directory `src` into the directory `dst`, between any two schemes.
+
+    `dst` is made if it is missing; files in it that `src` lacks stay. Links to files are followed.
+    Any other link, and any entry that cannot be copied, is an error once the rest is done.
+    """
+    source, target = locate(src), locate(dst)
+    tree = Tree(source)
+    if not _overlaps(source, target, tree):
+        prepare_write(target, Capability.WRITE, parents, durable)
+        tree.copy_to(target, durable, progress)
+
+
+def move(
+    src: URILike,
+    dst: URILike,
+    *,
+    parents: bool = False,
+    durable: bool = False,
+    progress: Progress | None = None,
+) -> None:
+    """Move a file or a tree to the name `dst`, between any two schemes.
+
+    This renames where it can. Otherwise it copies, and deletes a source only once all the copies
+    are durable, and only if the source has not changed since.
+    """
+    source, target = locate(src), locate(dst)
+    stat = source.stat()
+    if is_same(source, stat, target):
+        return
+    source.require(Capability.WRITE)
+    if stat.is_dir and _contains(source, stat, target):
+        raise _into_itself(source, target)
+    prepare_write(target, Capability.WRITE, parents, durable=True)
+    if _renamed(source, stat, target, durable):
+        return
+    if stat.is_dir:
+        _refuse_link(source)
+        tree = Tree(source)
+        _overlaps(source, target, tree)
+        tree.delete(tree.copy_to(target, durable=True, progress=progress))
+    else:
+        with Meter(progress, stat.size) as meter:
+            copy_file(source, target, stat.size, True, meter.advance)
+        _check_unchanged(source, stat)
+        source.delete_file()
+
+
+def _renamed(source: Location, stat: FileStat, target: Location, durable: bool) -> bool:
+    if source.mount.key != target.mount.key or (stat.is_dir and target.stat_if_any()):
+        return False
+    try:
+        method = target.fs.rename_dir if stat.is_dir else target.fs.rename
+        rename_with(method, source, target, durable)
+    except Error as error:
+        if isinstance(error, Unimplemented) or error.errno == errno.EXDEV:
+            return False
+        raise
+    return True
+
+
+def _refuse_link(directory: Location) -> None:
+    if directory.has(Capability.IMPLICIT_DIRECTORIES):
+        return
+    if any(e.is_link and e.name == directory.name for e in directory.parent.list_dir()):
+        raise FailedPrecondition("is a link to a directory; move its target", directory.uri)
+
+
+def _check_unchanged(source: Location, before: FileStat) -> None:
+    now = source.stat()
+    if (now.version, now.size) != (before.version, before.size):
+        raise Changed("the file changed while it was moved, so no source is deleted", source.uri)
+
+
+def _into_itself(source: Location, target: Location) -> Error:
+    return InvalidArgument(f"a tree cannot go into itself, at {target.uri}", source.uri)
+
+
+def _overlaps(source: Location, target: Location, tree: Tree) -> bool:
+    """Whether the two are one directory. Raises if copying would write inside the source."""
+    stat = source.stat()
+    if is_same(source, stat, target):
+        return True
+    if _contains(source, stat, target):
+        raise _into_itself(source, target)
+    # Copying a/b to a puts a/b/b onto a/b.
+    outer = target.stat_if_any()
+    if outer and _contains(target, outer, source):
+        for name in tree.directories:
+            if is_same(source, stat, target.child(name)):
+                raise _into_itself(source, target.child(name))
+    return False
+
+
+def _contains(outer: Location, stat: FileStat, inner: Location) -> bool:
+    """Whether `inner`, which need not exist, is in the directory `outer`, by any spelling."""
+    if outer.has(Capability.IMPLICIT_DIRECTORIES) or stat.identity is None:
+        if outer.mount.key == inner.mount.key:
+            return uris.clean(inner.path).startswith(uris.join(uris.clean(outer.path), ""))
+        if stat.identity is None:
+            return False
+    # Climb by name to what exists, and from there by "..", which the store resolves through links.
+    with suppress(PermissionDenied):
+        while (here := inner.stat_if_any()) is None or not here.is_dir:
+            if inner.path == "/":
+                return False
+            inner = inner.parent
+        seen = set()
+        while here is not None and here.identity not in seen:
+            seen.add(here.identity)
+            inner = inner.child("..")
+            here = inner.stat_if_any()
+        return stat.identity in seen
+    return False
+
+
+def is_index(name: str) -> bool:
+    """Whether a file commits its neighbours, and so is the last to be copied."""
+    return name.endswith(".index.json")
+
+
+class _File(NamedTuple):
+    name: str
+    location: Location
+    stat: FileStat
+
+
+class Tree:
+    """What a directory holds, by relative name, and what is wrong with any of it."""
+
+    def __init__(self, root: Location) -> None:
+        self.root = root
+        self.directories: list[str] = []
+        self.files: list[_File] = []
+        self.trouble: dict[str, Error] = {}
+        for entry in sorted(root.list_tree(), key=lambda entry: entry.name):
+            with self._noting_trouble(entry.name):
+                self._add(entry)
+
+    def _add(self, entry: Entry) -> None:
+        uri = uris.join(self.root.uri, entry.name)
+        if not all(map(uris.is_name, entry.name.split("/"))):
+            raise InvalidArgument("no URI can address this name, so it was not copied", uri)
+        if entry.is_dir and entry.is_link:
+            raise FailedPrecondition("is a link to a directory, which is not followed", uri)
+        if entry.is_dir:
+            self.directories.append(entry.name)
+            return
+        location = self.root.child(entry.name)
+        stat = entry.stat or (location.stat_if_any() if entry.is_link else location.stat())
+        if stat is None:
+            raise FailedPrecondition("is a link to nothing", uri)
+        self.files.append(_File(entry.name, location, stat))
+
+    @contextmanager
+    def _noting_trouble(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except _LOCAL_TROUBLE as error:
+            self.trouble[name] = error
+
+    def copy_to(self, target: Location, durable: bool, progress: Progress | None) -> list[_File]:
+        """Copy everything, and return the files that now have a copy apart from themselves."""
+        merging = self._make_directories(target, durable)
+        threads = max(self.root.fs.concurrency, target.fs.concurrency)
+        copied = []
+
+        def copy(file: _File) -> None:
+            with self._noting_trouble(file.name):
+                to = target.child(file.name)
+                if merging and is_same(file.location, file.stat, to):
+                    meter.advance(file.stat.size)
+                    return
+                copy_file(file.location, to, file.stat.size, durable, meter.advance)
+                copied.append(file)
+
+        with Meter(progress, sum(file.stat.size for file in self.files)) as meter:
+            map_in_threads(copy, [file for file in self.files if not is_index(file.name)], threads)
+            # An index that lacked one of its neighbours would break the checkpoint that it replaces.
+            spoilt = {posixpath.dirname(name) for name in self.trouble}
+            indexes = [file for file in self.files if is_index(file.name)]
+            sound = [file for file in indexes if posixpath.dirname(file.name) not in spoilt]
+            map_in_threads(copy, sound, threads)
+        if self.trouble:
+            first = self.trouble[min(self.trouble)]
+            if len(self.trouble) > 1:
+                first.message += f" (and {len(self.trouble) - 1} more could not be copied)"
+            raise first
+        return copied
+
+    def _make_directories(self, target: Location, durable: bool) -> bool:
+        """Make the directories of the copy, and return whether its top was there already."""
+        stat = target.stat_if_any()
+        if stat is not None and not stat.is_dir:
+            raise NotADirectory("a tree cannot replace a file", target.uri)
+        if target.has(Capability.IMPLICIT_DIRECTORIES):
+            names = [*self.directories, *(file.name for file in self.files)]
+            needed = sorted({"", *self.directories} - set(map(posixpath.dirname, names)))
+        else:
+            if stat is None:
+                target.create_dir()
+            needed = ["", *self.directories]
+        for name in needed:
+            with self._noting_trouble(name):
+                (target.child(name) if name else target).create_dirs(durable=durable)
+        return stat is not None
+
+    def delete(self, files: list[_File]) -> None:
+        """Delete files that were copied, then each directory that is left empty."""
+        threads = self.root.fs.concurrency
+        map_in_threads(lambda file: _check_unchanged(file.location, file.stat), files, threads)
+        # Indexes go first, so that none is ever left naming a file that is gone.
+        for indexes in (True, False):
+            batch = [file.location for file in files if is_index(file.name) == indexes]
+            map_in_threads(Location.delete_file, batch, threads)
+        for directory in [*map(self.root.child, reversed(self.directories)), self.root]:
+            if directory.path != "/":
+                with suppress(NotFound, NotADirectory, DirectoryNotEmpty):
+                    directory.delete_dir()

@@ -1,0 +1,1 @@
+"""Which plugin serves a scheme, and with which options."""

@@ -1,0 +1,47 @@
+"""What a filesystem class must be, for its plugin to load."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from modfs.abi import ABI_VERSION, Capability, FileSystem
+
+_METHODS = {
+    Capability.WRITE: ("open_write", "create_dir", "delete_file", "delete_dir"),
+    Capability.APPEND: ("open_append",),
+    Capability.ATOMIC_RENAME: ("rename",),
+    Capability.MEMORY_MAP: ("open_region",),
+}
+_KINDS_OF_WRITING = (
+    Capability.APPEND
+    | Capability.ATOMIC_RENAME
+    | Capability.ATOMIC_REPLACE
+    | Capability.EXCLUSIVE_CREATE
+)
+
+
+def find_defect(cls: object) -> str | None:
+    """Say why `cls` cannot serve as a filesystem, or return None if it can."""
+    if not (isinstance(cls, type) and issubclass(cls, FileSystem)):
+        return f"{cls!r} is not a subclass of modfs.abi.FileSystem"
+    name = cls.__name__
+    if not hasattr(cls, "abi_version"):
+        return f"{name} does not say which ABI it implements; add `abi_version = {ABI_VERSION}`"
+    if cls.abi_version != ABI_VERSION:
+        return (
+            f"{name} implements ABI version {cls.abi_version!r}, and this modfs has version "
+            f"{ABI_VERSION}; install releases of the two that match"
+        )
+    if missing := sorted(cls.__abstractmethods__):
+        return f"{name} lacks the required {', '.join(missing)}"
+    if not (isinstance(cls.Options, type) and dataclasses.is_dataclass(cls.Options)):
+        return f"{name}.Options is not a dataclass"
+    if not isinstance(cls.capabilities, Capability):
+        return f"{name}.capabilities is not a modfs.abi.Capability"
+    for capability in cls.capabilities:
+        methods = _METHODS.get(capability, ())
+        if missing := [m for m in methods if getattr(cls, m) is getattr(FileSystem, m)]:
+            return f"{name} declares {capability.name} and lacks {', '.join(missing)}"
+        if capability in _KINDS_OF_WRITING and Capability.WRITE not in cls.capabilities:
+            return f"{name} declares {capability.name} without WRITE"
+    return None

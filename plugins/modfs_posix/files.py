@@ -1,0 +1,251 @@
+"""Open files. They hold bare descriptors, so that nothing is flushed by being collected."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+
+from modfs.abi import RandomAccessFile, WritableFile, WriteMode, WriteOptions
+from modfs.errors import FailedPrecondition
+from modfs_posix import system
+from modfs_posix.system import MAX_TRANSFER, os_error, translated
+
+# Of fixed length, so that a name of the greatest length can be staged too.
+is_staging = re.compile(r"\.modfs-[0-9a-f]{16}\.tmp").fullmatch
+
+_WRITEBACK_SIZE = 8 << 20
+_KERNEL_COPY_SIZE = 32 << 20
+_APPEND_MEMORY = 8 << 20
+
+
+def staging_beside(path: str) -> str:
+    return f"{path.rpartition('/')[0]}/.modfs-{os.urandom(8).hex()}.tmp"
+
+
+def destination(path: str) -> tuple[str, os.stat_result | None]:
+    """Return the name that a write to `path` changes, through any links, and what is there."""
+    try:
+        old = os.lstat(path)
+        if not stat.S_ISLNK(old.st_mode):
+            return path, old
+    except FileNotFoundError:
+        if path.endswith("/"):
+            raise os_error(errno.EISDIR) from None
+        return path, None
+    try:
+        old = os.stat(path)
+    except FileNotFoundError:
+        return os.path.realpath(path), None
+    # Links such as /dev/stdout lead to pipes, which have no other name.
+    return (os.path.realpath(path) if stat.S_ISREG(old.st_mode) else path), old
+
+
+def is_stream(old: os.stat_result) -> bool:
+    return not (stat.S_ISREG(old.st_mode) or stat.S_ISDIR(old.st_mode))
+
+
+class Reader(RandomAccessFile):
+    def __init__(self, path: str, uri: str) -> None:
+        self._errors = translated(uri)
+        with self._errors:
+            self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A pipe would wait for a writer.
+            try:
+                result = os.fstat(self.fd)
+                if stat.S_ISDIR(result.st_mode):
+                    raise os_error(errno.EISDIR)
+                if stat.S_ISFIFO(result.st_mode):
+                    raise FailedPrecondition("is a pipe, which cannot be read by offset", uri)
+            except BaseException:
+                os.close(self.fd)
+                raise
+        self.stat = system.file_stat(result)
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        done = 0
+        with self._errors:
+            while done < len(buffer) and offset + len(buffer) < 1 << 63:
+                count = os.preadv(self.fd, [buffer[done : done + MAX_TRANSFER]], offset + done)
+                if not count:
+                    break
+                done += count
+        return done
+
+    def close(self) -> None:
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+
+class _Descriptor(WritableFile):
+    """What the three kinds of writer share: a descriptor that closes once, and a position."""
+
+    def __init__(self, uri: str) -> None:
+        self._errors = translated(uri)
+        self._fd = -1
+        self._position = 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def abort(self) -> None:
+        with suppress(OSError):
+            self._close()
+
+    def _close(self) -> None:
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+
+class StreamWriter(_Descriptor):
+    """Writes a device or a pipe in place, since a rename would replace it with a file."""
+
+    def __init__(self, path: str, uri: str) -> None:
+        super().__init__(uri)
+        self._fd = os.open(path, os.O_WRONLY)
+
+    def write(self, data: memoryview) -> None:
+        with self._errors:
+            system.write_all(self._fd, data)
+        self._position += len(data)
+
+    def commit(self) -> None:
+        with self._errors:
+            self._close()
+
+
+class StagedWriter(_Descriptor):
+    """Writes beside the destination, then renames."""
+
+    def __init__(
+        self, path: str, old: os.stat_result | None, options: WriteOptions, uri: str
+    ) -> None:
+        super().__init__(uri)
+        self._path = path
+        self._options = options
+        self._written_back = 0
+        self._staging = staging_beside(path)
+        mode = 0o666 if old is None else stat.S_IMODE(old.st_mode) & 0o777
+        self._fd = os.open(self._staging, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        if old is not None:
+            # Only root may give a file away, and some mounts have no modes.
+            with suppress(OSError):
+                os.fchown(self._fd, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+            with suppress(OSError):
+                os.fchmod(self._fd, stat.S_IMODE(old.st_mode))
+
+    def write(self, data: memoryview) -> None:
+        step = _WRITEBACK_SIZE if self._options.durable else MAX_TRANSFER
+        with self._errors:
+            for start in range(0, len(data), step):
+                part = data[start : start + step]
+                system.write_all(self._fd, part)
+                self._advance(len(part))
+
+    def copy_in_kernel(self, source: Reader, progress: Callable[[int], None]) -> None:
+        """Copy as much of `source` as the kernel will. `tell` then says how much that was."""
+        while self._position < source.stat.size and hasattr(os, "copy_file_range"):
+            try:
+                count = os.copy_file_range(source.fd, self._fd, _KERNEL_COPY_SIZE)
+            except OSError:
+                return  # If the trouble is real, the plain loop meets it, and knows whose it is.
+            if not count:
+                return
+            self._advance(count)
+            progress(count)
+
+    def sync(self) -> None:
+        with self._errors:
+            system.sync_file(self._fd)
+
+    def commit(self) -> None:
+        with self._errors:
+            if self._options.durable:
+                system.sync_file(self._fd)
+            self._close()  # A network mount may report a full disk only now.
+            if self._options.mode is WriteMode.CREATE:
+                system.rename_exclusively(self._staging, self._path)
+            else:
+                os.rename(self._staging, self._path)
+            if self._options.durable:
+                system.sync_path(os.path.dirname(self._path))
+
+    def abort(self) -> None:
+        super().abort()
+        with self._errors, suppress(FileNotFoundError):
+            os.unlink(self._staging)
+
+    def _advance(self, count: int) -> None:
+        self._position += count
+        waiting = self._position - self._written_back
+        if self._options.durable and waiting >= _WRITEBACK_SIZE:
+            system.start_writeback(self._fd, self._written_back, waiting)
+            self._written_back = self._position
+
+
+class Appender(_Descriptor):
+    """Holds bytes back until `flush`, so that an abort can still discard them."""
+
+    def __init__(self, path: str, old: os.stat_result | None, uri: str) -> None:
+        super().__init__(uri)
+        self._path = path
+        self._pending = bytearray()
+        self._overflow = -1  # A nameless file for what does not fit in memory.
+        self._name_is_durable = False
+        if old is None:
+            os.stat(os.path.dirname(path))
+        else:
+            self._fd = os.open(path, os.O_WRONLY | os.O_APPEND)
+            self._position = old.st_size
+
+    def write(self, data: memoryview) -> None:
+        if len(self._pending) + len(data) <= _APPEND_MEMORY:
+            self._pending += data
+        else:
+            with self._errors:
+                if self._overflow < 0:
+                    staging = staging_beside(self._path)
+                    self._overflow = os.open(staging, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+                    os.unlink(staging)
+                system.write_all(self._overflow, memoryview(self._pending))
+                system.write_all(self._overflow, data)
+            self._pending = bytearray()
+        self._position += len(data)
+
+    def flush(self) -> None:
+        with self._errors:
+            if self._fd < 0:
+                self._fd = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            if self._overflow >= 0:
+                os.lseek(self._overflow, 0, os.SEEK_SET)
+                while part := os.read(self._overflow, _APPEND_MEMORY):
+                    system.write_all(self._fd, memoryview(part))
+            system.write_all(self._fd, memoryview(self._pending))
+            self._discard()
+
+    def sync(self) -> None:
+        self.flush()
+        with self._errors:
+            system.sync_file(self._fd)
+            if not self._name_is_durable:
+                system.sync_path(os.path.dirname(self._path))
+                self._name_is_durable = True
+
+    def commit(self) -> None:
+        self.flush()
+        with self._errors:
+            self._close()
+
+    def abort(self) -> None:
+        self._discard()
+        super().abort()
+
+    def _discard(self) -> None:
+        self._pending = bytearray()
+        overflow, self._overflow = self._overflow, -1
+        if overflow >= 0:
+            os.close(overflow)

@@ -1,0 +1,256 @@
+"""The local filesystem."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from typing import Any
+
+from modfs.abi import (
+    Capability,
+    Entry,
+    FileStat,
+    FileSystem,
+    RandomAccessFile,
+    WritableFile,
+    WriteMode,
+    WriteOptions,
+    copy_rest,
+)
+from modfs.errors import InvalidArgument, NotADirectory, from_os_error
+from modfs_posix import system
+from modfs_posix.files import (
+    Appender,
+    Reader,
+    StagedWriter,
+    StreamWriter,
+    destination,
+    is_staging,
+    is_stream,
+)
+from modfs_posix.system import os_error, translated
+
+
+class PosixFileSystem(FileSystem):
+    """Whatever the kernel has mounted."""
+
+    abi_version = 1
+    capabilities = (
+        Capability.WRITE
+        | Capability.ATOMIC_REPLACE
+        | Capability.EXCLUSIVE_CREATE
+        | Capability.APPEND
+        | Capability.ATOMIC_RENAME
+        | Capability.MEMORY_MAP
+        | Capability.PINNED_READ
+        | Capability.CROSS_PROCESS
+        | Capability.FORK_SAFE
+    )
+
+    def __init__(self, scheme: str, authority: str, options: Any) -> None:
+        if authority not in ("", "localhost"):
+            raise InvalidArgument(
+                f"{authority!r} stands where a host would; a local path takes three slashes, "
+                f"as in {scheme}:///{authority}"
+            )
+        super().__init__(scheme, authority, options)
+
+    def normalize(self, path: str) -> str:
+        return path  # Only the kernel knows where ".." leads after a link.
+
+    def stat(self, path: str) -> FileStat:
+        try:
+            return system.file_stat(os.stat(path))
+        except (OSError, UnicodeEncodeError):
+            with self._errors(path):
+                raise
+
+    def list_dir(self, path: str) -> list[Entry]:
+        new = tuple.__new__
+        with self._errors(path), os.scandir(path) as entries:
+            return [
+                Entry(entry.name, os.path.isdir(entry), is_link=True)
+                if entry.is_symlink()
+                else new(Entry, (entry.name, entry.is_dir(), False, None))
+                for entry in entries
+                if entry.name[0] != "." or not is_staging(entry.name)
+            ]
+
+    def open_read(self, path: str) -> RandomAccessFile:
+        return Reader(path, self.uri(path))
+
+    def read_bytes(self, path: str, offset: int, length: int | None) -> bytes:
+        with closing(Reader(path, self.uri(path))) as reader, self._errors(path):
+            size = reader.stat.size  # Zero for the files in /proc, whatever they hold.
+            if size and offset >= size:
+                return b""
+            with open(reader.fd, "rb", closefd=False) as file:
+                file.seek(offset)
+                return file.read(min(length, size - offset) if size and length else length)
+
+    def open_region(self, path: str, copy_on_write: bool) -> memoryview:
+        import mmap
+
+        with closing(Reader(path, self.uri(path))) as reader, self._errors(path):
+            if not reader.stat.size:
+                raise InvalidArgument("an empty file cannot be mapped")
+            access = mmap.ACCESS_COPY if copy_on_write else mmap.ACCESS_READ
+            return memoryview(mmap.mmap(reader.fd, 0, access=access))
+
+    def open_write(self, path: str, options: WriteOptions) -> WritableFile:
+        uri = self.uri(path)
+        with translated(uri):
+            path, old = destination(_unreserved(path))
+            if old is not None:
+                if options.mode is WriteMode.CREATE and not stat.S_ISDIR(old.st_mode):
+                    raise os_error(errno.EEXIST)
+                if is_stream(old):
+                    return StreamWriter(path, uri)
+                system.check_replaceable(path, old)
+            return StagedWriter(path, old, options, uri)
+
+    def open_append(self, path: str) -> WritableFile:
+        uri = self.uri(path)
+        with translated(uri):
+            path, old = destination(_unreserved(path))
+            if old is not None:
+                if is_stream(old):
+                    return StreamWriter(path, uri)
+                system.check_replaceable(path, old)
+            return Appender(path, old, uri)
+
+    def copy_from(
+        self,
+        source: FileSystem,
+        source_path: str,
+        path: str,
+        options: WriteOptions,
+        progress: Callable[[int], None],
+    ) -> None:
+        if type(source) is not type(self):
+            super().copy_from(source, source_path, path, options, progress)
+            return
+        with (
+            closing(source.open_read(source_path)) as reader,
+            self.open_write(path, options) as file,
+        ):
+            if isinstance(reader, Reader) and isinstance(file, StagedWriter):
+                file.copy_in_kernel(reader, progress)
+            if file.tell() < reader.stat.size or not reader.stat.size:
+                copy_rest(reader, file, progress, source.uri(source_path))
+
+    def rename(self, source_path: str, path: str, durable: bool) -> None:
+        with self._errors(source_path):
+            source = os.lstat(source_path)
+            if stat.S_ISDIR(source.st_mode):
+                raise os_error(errno.EISDIR)
+        with self._errors(path):
+            real, old = destination(_unreserved(path))
+            # A relative link would dangle in another directory, and a device must stay a device.
+            if stat.S_ISLNK(source.st_mode) or (old is not None and is_stream(old)):
+                super().rename(source_path, path, durable)
+                return
+            if old is not None:
+                system.check_replaceable(real, old)
+            self._rename(source_path, real, durable)
+
+    def rename_dir(self, source_path: str, path: str, durable: bool) -> None:
+        if os.path.islink(source_path.rstrip("/")):
+            super().rename_dir(source_path, path, durable)
+        with self._errors(path):
+            self._rename(source_path.rstrip("/"), _unreserved(path.rstrip("/")), durable)
+
+    def _rename(self, source_path: str, path: str, durable: bool) -> None:
+        if durable:
+            system.sync_path(source_path)
+        try:
+            os.rename(source_path, path)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            across = InvalidArgument("a rename cannot cross mounts; use modfs.move")
+            across.errno = errno.EXDEV
+            raise across from error
+        if durable:
+            for directory in {os.path.dirname(path), os.path.dirname(source_path)}:
+                system.sync_path(directory)
+
+    def create_dir(self, path: str) -> None:
+        with self._errors(path):
+            os.mkdir(_unreserved(path))
+
+    def create_dirs(self, path: str, durable: bool) -> None:
+        with self._errors(path):
+            self._make_dirs(path.rstrip("/") or "/", durable)
+
+    def _make_dirs(self, path: str, durable: bool) -> None:
+        parent = os.path.dirname(path)
+        if not os.path.exists(parent):
+            self._make_dirs(parent, durable)
+        try:
+            os.mkdir(_unreserved(path))
+        except OSError as error:
+            if not os.path.isdir(path):
+                if error.errno == errno.EEXIST:
+                    raise NotADirectory(f"{path} is not a directory") from error
+                raise
+            # Whoever made it may not have synced it, but its parent need not be ours to read.
+            if durable:
+                with suppress(PermissionError):
+                    system.sync_path(parent)
+        else:
+            if durable:
+                system.sync_path(parent)
+
+    def delete_file(self, path: str) -> None:
+        with self._errors(path):
+            try:
+                os.unlink(path)
+            except PermissionError:  # What POSIX allows for a directory; Linux says EISDIR.
+                if stat.S_ISDIR(os.lstat(path).st_mode):
+                    raise os_error(errno.EISDIR) from None
+                raise
+
+    def delete_dir(self, path: str) -> None:
+        with self._errors(path):
+            try:
+                os.rmdir(path)
+            except FileExistsError:
+                raise os_error(errno.ENOTEMPTY) from None
+
+    def delete_tree(self, path: str) -> None:
+        with self._errors(path):
+            os.lstat(path)
+            # With its final slash, the name of a link would mean the link's target.
+            name = path.rstrip("/") or "/"
+            if os.path.basename(name) in (".", ".."):
+                raise InvalidArgument("name the directory itself to delete it, not '.' or '..'")
+            left = system.remove_tree(name)
+        if left:
+            directories = sum(is_dir for is_dir, _ in left.values())
+            where, (_, cause) = next(iter(left.items()))
+            first = from_os_error(cause, where)
+            raise self.partly_deleted(path, len(left) - directories, directories, first)
+
+    def sweep(self, path: str, min_age: float, dry_run: bool) -> Iterator[Entry]:
+        with self._errors(path):
+            for name in filter(is_staging, os.listdir(path)):
+                with suppress(FileNotFoundError):
+                    result = os.lstat(os.path.join(path, name))
+                    if time.time() - result.st_mtime >= min_age:
+                        if not dry_run:
+                            os.unlink(os.path.join(path, name))
+                        yield Entry(name, is_dir=False, stat=system.file_stat(result))
+
+    def _errors(self, path: str) -> translated:
+        return translated(self.uri(path))
+
+
+def _unreserved(path: str) -> str:
+    if is_staging(path.rpartition("/")[2]):
+        raise InvalidArgument("names of this form are kept for unfinished files, and never listed")
+    return path

@@ -1,0 +1,70 @@
+import os
+import subprocess
+import sys
+import uuid
+
+import pytest
+
+import modfs
+from modfs_gcs.server import Server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def gcs_server():
+    """A local server for the whole run, so that no test can fall back on default credentials."""
+    with Server(buckets=["test"]) as server, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STORAGE_EMULATOR_HOST", server.url)
+        for name in [name for name in os.environ if name.startswith("MODFS_GS_")]:
+            patch.delenv(name)
+        yield server
+
+
+@pytest.fixture
+def gs_root(gcs_server):
+    uri = f"gs://test/{uuid.uuid4().hex}"
+    modfs.makedirs(uri)
+    yield uri
+    if modfs.exists(uri):
+        modfs.rmtree(uri)
+
+
+@pytest.fixture
+def memory_root():
+    uri = f"memory://{uuid.uuid4().hex}/root"
+    modfs.makedirs(uri)
+    yield uri
+    modfs.rmtree(uri.removesuffix("root"))
+
+
+@pytest.fixture
+def file_root(tmp_path):
+    (tmp_path / "root").mkdir()
+    return str(tmp_path / "root")
+
+
+@pytest.fixture(params=["file", "memory", "gs"])
+def root(request):
+    """An empty directory, on each bundled scheme in turn."""
+    return request.getfixturevalue(f"{request.param}_root")
+
+
+@pytest.fixture
+def run_modfs():
+    def run(*args, **keywords):
+        command = [sys.executable, "-m", "modfs", *map(str, args)]
+        return subprocess.run(command, capture_output=True, text=True, timeout=120, **keywords)
+
+    return run
+
+
+@pytest.fixture
+def run_python():
+    """Run a program in a fresh interpreter, require that it succeeds, and return its output."""
+
+    def run(program, *args, **keywords):
+        command = [sys.executable, "-c", program, *map(str, args)]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=120, **keywords)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    return run
