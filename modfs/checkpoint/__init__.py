@@ -1,0 +1,17 @@
+"""Checkpoints: trees of arrays and plain values, saved atomically and verified on loading."""
+
+from modfs.checkpoint.kinds import ArrayKind
+from modfs.checkpoint.loading import Summary, TensorInfo, Verification, inspect, load, verify
+from modfs.checkpoint.saving import convert, save
+
+__all__ = [
+    "ArrayKind",
+    "Summary",
+    "TensorInfo",
+    "Verification",
+    "convert",
+    "inspect",
+    "load",
+    "save",
+    "verify",
+]

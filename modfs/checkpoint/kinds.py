@@ -1,0 +1,116 @@
+"""The kinds of array that a checkpoint takes and gives back."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+
+from modfs.checkpoint.tensors import DTYPES, Array, Shape
+from modfs.errors import InvalidArgument, Unimplemented
+
+ENTRY_POINT_GROUP = "modfs.array_kinds"
+
+
+class ArrayKind(ABC):
+    """One library's arrays. Offer a subclass under the entry-point group `modfs.array_kinds`."""
+
+    name: str
+    """Stored in checkpoints, and taken by `framework=`. It is also the entry point's name."""
+
+    @abstractmethod
+    def owns(self, cls: type) -> bool:
+        """Whether instances of `cls` are arrays of this kind."""
+
+    @abstractmethod
+    def describe(self, array: Any) -> tuple[str, Shape]:
+        """Return the dtype's NumPy name and the shape. Refuse an array with `ValueError`."""
+
+    @abstractmethod
+    def to_numpy(self, array: Any) -> Array:
+        """Return the contents on the host, with any strides, and uncopied if possible."""
+
+    @abstractmethod
+    def from_numpy(self, array: Array, device: Any) -> Any:
+        """Take over a fresh, writable array. `device` is the user's, and None for the host."""
+
+    def identity(self, array: Any) -> Hashable:
+        """Return what is equal for tied arrays, given that their dtypes and shapes are."""
+        return id(array)
+
+
+class NumPyKind(ArrayKind):
+    name = "numpy"
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, np.ndarray)
+
+    def describe(self, array: Array) -> tuple[str, Shape]:
+        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+            raise ValueError("a masked array would lose its mask; save its data and mask apart")
+        return dtype_name(array.dtype), array.shape
+
+    def to_numpy(self, array: Array) -> Array:
+        return np.asarray(array)
+
+    def from_numpy(self, array: Array, device: Any) -> Array:
+        if device is not None and str(device) != "cpu":
+            raise InvalidArgument(f"NumPy arrays cannot go to {device}; pass framework= as well")
+        return array
+
+    def identity(self, array: Array) -> Hashable:
+        return array.ctypes.data, array.strides, array.dtype.isnative
+
+
+NUMPY = NumPyKind()
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """Name a dtype of either byte order. The name of an unsupported one serves for the error."""
+    return _NAMES.get(dtype) or _NAMES.get(dtype.newbyteorder("=")) or str(dtype)
+
+
+def kind_of(cls: type) -> ArrayKind | None:
+    """Return the kind that owns a class, if any does."""
+    return next((kind for kind in _candidates() if kind.owns(cls)), None)
+
+
+@functools.cache
+def kind_named(name: str) -> ArrayKind:
+    """Return a built-in or installed kind. The name only picks among those, and is not imported."""
+    if name == NUMPY.name:
+        return NUMPY
+    installed = metadata.entry_points(group=ENTRY_POINT_GROUP)
+    try:
+        if name == "torch":
+            from modfs.checkpoint.torch_kind import TorchKind
+
+            return TorchKind()
+        if name in installed.names:
+            kind: ArrayKind = installed[name].load()()
+            return kind
+    except Exception as error:
+        raise Unimplemented(
+            f"{name} arrays are unavailable ({type(error).__name__}: {error}); "
+            'framework="numpy" loads any checkpoint'
+        ) from error
+    known = ", ".join(sorted({"numpy", "torch", *installed.names}))
+    raise Unimplemented(f"{name!r} is no installed kind of array; pass framework= one of {known}")
+
+
+def _candidates() -> Iterator[ArrayKind]:
+    yield NUMPY
+    if sys.modules.get("torch"):  # Otherwise nobody holds a tensor, and importing takes seconds.
+        yield kind_named("torch")
+    for name in sorted(metadata.entry_points(group=ENTRY_POINT_GROUP).names):
+        try:
+            yield kind_named(name)
+        except Unimplemented as error:
+            warnings.warn(str(error), RuntimeWarning, stacklevel=2)

@@ -1,0 +1,144 @@
+"""The calls that read a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from modfs.checkpoint.kinds import kind_named
+from modfs.checkpoint.selection import places, select
+from modfs.checkpoint.sources import Source, Target, with_source
+from modfs.checkpoint.tensors import DTYPES, Array, StoredTensor
+from modfs.checkpoint.tree import fill
+from modfs.errors import InvalidArgument, ResourceExhausted
+from modfs.files.location import locate
+from modfs.files.progress import Meter, Progress
+from modfs.uri import URILike
+
+
+class TensorInfo(NamedTuple):
+    """One stored tensor."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+    kind: str
+    """What it loads as, such as `numpy` or `torch`."""
+    tied: tuple[str, ...]
+    """The other places in the tree that hold it."""
+
+
+class Summary(NamedTuple):
+    """What a checkpoint holds."""
+
+    format: str
+    """`modfs 1`, or `safetensors` for another tool's files."""
+    save_id: str | None
+    tensors: dict[str, TensorInfo]
+    shards: dict[str, int]
+    """The name and size of each file that holds tensors."""
+    nbytes: int
+    """Of the tensors, counting tied ones once."""
+
+
+class Verification(NamedTuple):
+    """What `verify` read without finding damage."""
+
+    tensors: int
+    nbytes: int
+    unchecked: str | None
+    """What could not be checked, and why. None if every byte was."""
+
+
+def load(
+    uri: URILike,
+    *,
+    keys: str | Iterable[str] | None = None,
+    framework: str | None = None,
+    device: Any = None,
+    verify: bool = True,
+    mmap: bool = False,
+    progress: Progress | None = None,
+) -> Any:
+    """Return the state in a checkpoint, a .safetensors file or a Hugging Face directory.
+
+    `keys` names the tensors or subtrees to read. Arrays come back as the kind that they were saved
+    from unless `framework` names another, and on the host unless `device` names a place.
+    `verify=False` skips the checksums. `mmap=True` maps the files copy-on-write.
+    """
+    location = locate(uri)
+    names = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+    if names and not all(isinstance(name, str) for name in names):
+        raise InvalidArgument("keys are names such as 'optimizer/state/0'", location.uri)
+
+    def read(source: Source) -> Any:
+        skeleton, tensors = source.skeleton, source.tensors
+        if names is not None:
+            skeleton = select(skeleton, names, location.uri)
+            tensors = list(dict.fromkeys(tensor for _, tensor in places(skeleton)))
+        kinds = {name: kind_named(framework or name) for name in {t.spec.kind for t in tensors}}
+        if device is not None:
+            for kind in kinds.values():  # A bad device is better met before the reading.
+                kind.from_numpy(np.empty(0, np.float32), device)
+        source.prepare(tensors)
+        with Meter(progress, _nbytes(tensors)) as meter:
+            arrays: dict[StoredTensor, Any] = _read_arrays(source, tensors, mmap, meter)
+        for tensor, array in arrays.items():
+            arrays[tensor] = kinds[tensor.spec.kind].from_numpy(array, device)
+        return fill(skeleton, arrays.__getitem__)
+
+    try:
+        return with_source(location, read, verify=verify)
+    except MemoryError as error:
+        raise ResourceExhausted(
+            f"the state does not fit in memory: {error}", location.uri
+        ) from None
+
+
+def _read_arrays(
+    source: Source, tensors: Sequence[StoredTensor], mmap: bool, meter: Meter
+) -> dict[StoredTensor, Array]:
+    mapped = source.map(tensors, meter) if mmap else {}
+    fresh = {
+        tensor: np.empty(tensor.spec.shape, DTYPES[tensor.spec.dtype])
+        for tensor in tensors
+        if tensor not in mapped
+    }
+    source.read(map(Target, fresh, fresh.values()), meter)
+    return mapped | fresh
+
+
+def inspect(uri: URILike) -> Summary:
+    """Describe a checkpoint without reading its tensors."""
+
+    def summarize(source: Source) -> Summary:
+        names: dict[StoredTensor, list[str]] = {}
+        for name, tensor in places(source.skeleton):
+            names.setdefault(tensor, []).append(name)
+        tensors = {}
+        for tensor, (_, *tied) in names.items():
+            kind, dtype, shape, nbytes = tensor.spec
+            tensors[tensor.name] = TensorInfo(tensor.name, dtype, shape, nbytes, kind, tuple(tied))
+        return Summary(source.format, source.save_id, tensors, source.files, _nbytes(names))
+
+    return with_source(locate(uri), summarize)
+
+
+def verify(uri: URILike, *, progress: Progress | None = None) -> Verification:
+    """Read every byte of a checkpoint, in little memory, and raise `DataLoss` on any damage."""
+
+    def check(source: Source) -> Verification:
+        source.prepare(source.tensors)
+        nbytes = _nbytes(source.tensors)
+        with Meter(progress, nbytes) as meter:
+            source.read((Target(tensor, None) for tensor in source.tensors), meter)
+        return Verification(len(source.tensors), nbytes, source.unchecked)
+
+    return with_source(locate(uri), check)
+
+
+def _nbytes(tensors: Iterable[StoredTensor]) -> int:
+    return sum(tensor.spec.nbytes for tensor in tensors)

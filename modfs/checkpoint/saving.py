@@ -1,0 +1,67 @@
+"""The calls that write a checkpoint."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from modfs.checkpoint import index
+from modfs.checkpoint.commit import Transaction
+from modfs.checkpoint.shard_writer import Feed, array_chunks, plan_shards, write_shards
+from modfs.checkpoint.sources import Source, with_source
+from modfs.checkpoint.transfers import threads_for
+from modfs.checkpoint.tree import FlatState, flatten
+from modfs.errors import Unimplemented
+from modfs.files.location import Location, locate
+from modfs.files.progress import Meter, Progress
+from modfs.uri import URILike
+
+
+def save(
+    uri: URILike, state: Any, *, overwrite: bool = True, progress: Progress | None = None
+) -> None:
+    """Save a tree of arrays and plain values to a directory, which is made if need be.
+
+    When this returns the checkpoint is durable. If it fails or is killed, the directory holds the
+    old checkpoint or the new one, whole. The arrays must not change until it returns.
+    """
+    directory = locate(uri)
+    write(directory, flatten(state), array_chunks, threads_for(directory), overwrite, progress)
+
+
+def convert(
+    src: URILike, dst: URILike, *, overwrite: bool = True, progress: Progress | None = None
+) -> None:
+    """Save whatever `load` reads as a checkpoint, a few megabytes at a time, verifying it."""
+    origin, directory = locate(src), locate(dst)
+    if directory.name.endswith(".safetensors"):
+        raise Unimplemented("convert writes a directory, not one .safetensors file", directory.uri)
+
+    def copy(source: Source) -> None:
+        source.prepare(source.tensors)
+        write(
+            directory,
+            flatten(source.skeleton),
+            lambda pieces: source.stream([piece.data for piece in pieces]),
+            max(threads_for(origin), threads_for(directory)),
+            overwrite,
+            progress,
+        )
+
+    with_source(origin, copy)
+
+
+def write(
+    directory: Location,
+    state: FlatState,
+    feed: Feed,
+    threads: int,
+    overwrite: bool,
+    progress: Progress | None,
+) -> None:
+    specs = [tensor.spec for tensor in state.tensors]
+    plan = plan_shards(state.tensors, threads)
+    with Transaction(directory, overwrite=overwrite) as transaction:
+        shards = list(zip(transaction.name_shards(len(plan)), plan, strict=True))
+        with Meter(progress, sum(spec.nbytes for spec in specs)) as meter:
+            written = write_shards(shards, feed, threads, meter)
+        transaction.commit(index.encode(transaction.save_id, state.tree, specs, written))

@@ -1,0 +1,52 @@
+"""What the reader of a format implements."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from modfs.checkpoint.tensors import Array, Shape, StoredTensor
+from modfs.files.progress import Meter
+
+
+class Target(NamedTuple):
+    """Where a tensor, or a box of it, is to go."""
+
+    tensor: StoredTensor
+    out: Array | None
+    """Of the tensor's dtype, with any strides. None checks the tensor and keeps nothing."""
+    offsets: Shape | None = None
+    """Where in the tensor `out` begins, if it is to take only a box."""
+
+
+class Source(ABC):
+    """An open checkpoint. After `prepare`, it may be read from several threads."""
+
+    format: str
+    save_id: str | None = None
+    unchecked: str | None = None
+    """What the format gives no means to verify."""
+    files: dict[str, int]
+    tensors: list[StoredTensor]
+    skeleton: Any
+
+    @abstractmethod
+    def prepare(self, tensors: Sequence[StoredTensor]) -> None:
+        """Check that the files hold these tensors, before memory is taken for them."""
+
+    @abstractmethod
+    def read(self, targets: Iterable[Target], meter: Meter) -> None:
+        """Fill the targets. After `DataLoss`, they hold anything."""
+
+    @abstractmethod
+    def stream(self, tensors: Sequence[StoredTensor]) -> Iterator[memoryview]:
+        """Yield each tensor's bytes in chunks, each valid until the next is asked for."""
+
+    def map(self, tensors: Sequence[StoredTensor], meter: Meter) -> dict[StoredTensor, Array]:
+        """Map, copy-on-write, those of the tensors that lie in their files as they do in memory."""
+        return {}
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release the files. Mapped arrays stay valid."""

@@ -1,0 +1,216 @@
+"""Reading tensors that lie as plain bytes in files: ours, and any safetensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import xxhash
+
+from modfs.abi import RandomAccessFile
+from modfs.checkpoint import boxes
+from modfs.checkpoint.index import Shard
+from modfs.checkpoint.sources.base import Source, Target
+from modfs.checkpoint.sources.segments import (
+    LOCAL,
+    REMOTE,
+    Segment,
+    coalesce,
+    cut,
+    plan_segments,
+    segments_of_box,
+)
+from modfs.checkpoint.sources.shard_files import ShardFiles, explain_size, read_range
+from modfs.checkpoint.tensors import CHUNK_SIZE, DIGEST_SIZE, DTYPES, Array, StoredTensor
+from modfs.checkpoint.transfers import is_remote, threads_for
+from modfs.errors import NotFound
+from modfs.files.progress import Meter
+from modfs.threads import map_in_threads
+
+# With segments smaller than this on average, threads only fight over the interpreter's lock.
+_WORTH_THREADS = 16 << 10
+
+
+class ShardedSource(Source):
+    """A subclass says what the shards and the tensors are."""
+
+    def __init__(
+        self, files: ShardFiles, shards: list[Shard], tensors: list[StoredTensor], verify: bool
+    ) -> None:
+        self.tensors = tensors
+        self.files = {shard.name: shard.size for shard in shards}
+        self._files = files
+        self._shards = shards
+        self._verify = verify
+        self._is_remote = is_remote(files.directory)
+        self._appetite = REMOTE if self._is_remote else LOCAL
+        self._threads = threads_for(files.directory)
+
+    def close(self) -> None:
+        self._files.close()
+
+    def prepare(self, tensors: Sequence[StoredTensor]) -> None:
+        # The index locates every tensor, so a partial load has no use for the headers.
+        is_whole = len(tensors) == len(self.tensors)
+        needed = {piece.shard for tensor in tensors for piece in tensor.pieces}
+
+        def check(number: int) -> None:
+            shard = self._shards[number]
+            with self._files.open(shard.name) as file:
+                if file.stat.size != shard.size:
+                    self._check_size(number, file, tensors)
+                if is_whole and self._verify and shard.header_digest is not None:
+                    header = read_range(file, 0, shard.header_size)
+                    if xxhash.xxh3_64_digest(header) != shard.header_digest:
+                        raise self._files.damage(shard.name, "the header fails its checksum")
+
+        map_in_threads(check, range(len(self._shards)) if is_whole else needed, self._threads)
+
+    def _check_size(
+        self, number: int, file: RandomAccessFile, tensors: Sequence[StoredTensor]
+    ) -> None:
+        lost = [
+            (piece.start, tensor.name)
+            for tensor in tensors
+            for piece in tensor.pieces
+            if piece.shard == number and piece.start + piece.nbytes > file.stat.size
+        ]
+        if lost or self._verify:
+            shard = self._shards[number]
+            first = f"; the first tensor lost is {min(lost)[1]!r}" if lost else ""
+            raise self._files.damage(shard.name, explain_size(file, shard.size) + first)
+
+    def read(self, targets: Iterable[Target], meter: Meter) -> None:
+        segments = plan_segments(targets, self._appetite)
+        total = sum(segment.stop - segment.start for segment in segments)
+        is_bulky = self._is_remote or total >= len(segments) * _WORTH_THREADS
+        spare: list[memoryview] = []
+        map_in_threads(
+            lambda request: meter.advance(self._fetch(request, spare)),
+            coalesce(segments, self._appetite),
+            self._threads if is_bulky else 1,
+        )
+
+    def stream(self, tensors: Sequence[StoredTensor]) -> Iterator[memoryview]:
+        total = sum(tensor.spec.nbytes for tensor in tensors)
+        window = memoryview(np.empty(min(total, 2 * self._appetite.gathered), np.uint8))
+        spare: list[memoryview] = []
+        for batch in _batches(tensors, len(window)):
+            segments: list[Segment] = []
+            chunks: list[memoryview] = []
+            free = window
+            for tensor, start, stop in batch:
+                out, free = free[: stop - start], free[stop - start :]
+                chunks += (out[at : at + CHUNK_SIZE] for at in range(0, len(out), CHUNK_SIZE))
+                spec, piece = tensor.spec, tensor.pieces[0]
+                if piece.box is None:
+                    segments += cut(tensor, piece, start, stop, out, len(out))
+                    continue
+                for box, view in boxes.view_range(out, DTYPES[spec.dtype], spec.shape, start):
+                    segments += segments_of_box(tensor, box, view)
+            for request in coalesce(segments, self._appetite):
+                self._fetch(request, spare)
+            yield from chunks
+
+    def map(self, tensors: Sequence[StoredTensor], meter: Meter) -> dict[StoredTensor, Array]:
+        regions: dict[int, memoryview] = {}
+        arrays: dict[StoredTensor, Array] = {}
+        segments: list[Segment] = []
+        for tensor in tensors:
+            piece, dtype = tensor.pieces[0], DTYPES[tensor.spec.dtype]
+            if piece.box or not piece.nbytes or piece.start % dtype.itemsize:
+                continue
+            if piece.shard not in regions:
+                regions[piece.shard] = self._open_region(piece.shard)
+            memory = regions[piece.shard][piece.start : piece.start + piece.nbytes]
+            if len(memory) < piece.nbytes:
+                continue  # The file has shrunk, which reading it will report.
+            arrays[tensor] = np.frombuffer(memory, dtype).reshape(tensor.spec.shape)
+            segments += cut(tensor, piece, 0, piece.nbytes, memory, self._appetite.direct)
+
+        def check(segment: Segment) -> None:
+            assert isinstance(segment.sink, memoryview)
+            self._check(segment, segment.start, segment.sink)
+            meter.advance(len(segment.sink))
+
+        map_in_threads(check, segments, self._threads)
+        return arrays
+
+    def _open_region(self, number: int) -> memoryview:
+        name = self._shards[number].name
+        try:
+            return self._files.directory.child(name).open_region(copy_on_write=True)
+        except NotFound as error:
+            raise self._files.missing(name) from error
+
+    def _fetch(self, request: list[Segment], spare: list[memoryview]) -> int:
+        """Read, check and deliver neighbouring segments, and return their size."""
+        first = request[0]
+        with self._files.open(self._shards[first.shard].name) as file:
+            if len(request) == 1 and isinstance(first.sink, memoryview):
+                for at in range(0, len(first.sink), self._appetite.step):
+                    part = first.sink[at : at + self._appetite.step]
+                    self._fill(file, first, first.start + at, part)
+                    self._check(first, first.start + at, part)
+                return len(first.sink)
+            try:
+                scratch = spare.pop()
+            except IndexError:
+                scratch = memoryview(np.empty(self._appetite.gathered, np.uint8))
+            base = first.start
+            self._fill(file, first, base, scratch[: max(s.stop for s in request) - base])
+        size = 0
+        for segment in request:
+            data, sink = scratch[segment.start - base : segment.stop - base], segment.sink
+            self._check(segment, segment.start, data)
+            if isinstance(sink, memoryview):
+                sink[:] = data
+            elif sink:
+                sink(data)
+            size += len(data)
+        spare.append(scratch)
+        return size
+
+    def _fill(self, file: RandomAccessFile, segment: Segment, start: int, out: memoryview) -> None:
+        if file.read_into(start, out) < len(out):
+            raise self._files.damage(
+                self._shards[segment.shard].name,
+                f"the file was cut short while {segment.tensor.name!r} was read",
+            )
+
+    def _check(self, segment: Segment, start: int, data: memoryview) -> None:
+        """Compare whole chunks, which lie at `start` of their shard, with their checksums."""
+        piece = segment.piece
+        if piece.digests is None or not self._verify:
+            return
+        if piece.nbytes <= CHUNK_SIZE and xxhash.xxh3_64_digest(data) == piece.digests:
+            return
+        for at in range(0, len(data), CHUNK_SIZE):
+            chunk = data[at : at + CHUNK_SIZE]
+            place = (start + at - piece.start) // CHUNK_SIZE * DIGEST_SIZE
+            if xxhash.xxh3_64_digest(chunk) != piece.digests[place : place + DIGEST_SIZE]:
+                raise self._files.damage(
+                    self._shards[segment.shard].name,
+                    f"the tensor {segment.tensor.name!r} fails its checksum, in bytes "
+                    f"{start + at} to {start + at + len(chunk)} of the file",
+                )
+
+
+def _batches(
+    tensors: Sequence[StoredTensor], size: int
+) -> Iterator[list[tuple[StoredTensor, int, int]]]:
+    """Group ranges of the tensors' bytes, cut between chunks, into batches of at most `size`."""
+    batch: list[tuple[StoredTensor, int, int]] = []
+    room = size
+    for tensor in tensors:
+        start, nbytes = 0, tensor.spec.nbytes
+        while start < nbytes:
+            count = nbytes - start if nbytes - start <= room else room - room % CHUNK_SIZE
+            if count:
+                batch.append((tensor, start, start + count))
+                start, room = start + count, room - count
+            else:
+                yield batch
+                batch, room = [], size
+    if batch:
+        yield batch

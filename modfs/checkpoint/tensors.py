@@ -1,0 +1,123 @@
+"""What a tensor is to a checkpoint: a type, a global shape, and pieces that lie in shards."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Shape: TypeAlias = tuple[int, ...]
+
+CHUNK_SIZE = 1 << 20
+"""The bytes under one checksum. Part of the format; small enough to stay in a core's cache."""
+DIGEST_SIZE = 8
+MAX_DIMENSIONS = 64
+
+# The dtypes of a shard, by the name that NumPy and PyTorch share, with safetensors' code.
+CODES = {
+    "bool": "BOOL",
+    "uint8": "U8",
+    "uint16": "U16",
+    "uint32": "U32",
+    "uint64": "U64",
+    "int8": "I8",
+    "int16": "I16",
+    "int32": "I32",
+    "int64": "I64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    "bfloat16": "BF16",
+    "float16": "F16",
+    "float32": "F32",
+    "float64": "F64",
+    "complex64": "C64",
+}
+DTYPES: dict[str, np.dtype[Any]] = {
+    name: np.dtype(getattr(ml_dtypes, name, name)) for name in [*CODES, "complex128"]
+}
+
+
+class Spec(NamedTuple):
+    """All about a tensor but its name and contents. Equal tensors share one instance."""
+
+    kind: str
+    dtype: str
+    shape: Shape
+    nbytes: int
+
+
+def make_spec(kind: str, dtype: str, shape: Any) -> Spec:
+    """Return a spec, or raise `ValueError`. The arguments may come from an untrusted file."""
+    if not isinstance(kind, str):
+        raise ValueError(f"{kind!r} is not a kind of array")
+    if dtype not in DTYPES:
+        raise ValueError(f"the dtype {dtype} is not supported")
+    itemsize, sizes = DTYPES[dtype].itemsize, make_shape(shape)
+    if math.prod(filter(None, sizes)) * itemsize >= 1 << 63:
+        raise ValueError(f"the shape {list(sizes)} is too large")
+    return Spec(kind, dtype, sizes, math.prod(sizes) * itemsize)
+
+
+def make_shape(sizes: Any) -> Shape:
+    """Return a shape or offsets as a tuple, or raise `ValueError`."""
+    if (
+        not isinstance(sizes, list | tuple)
+        or len(sizes) > MAX_DIMENSIONS
+        or not all(type(size) is int and size >= 0 for size in sizes)
+    ):
+        raise ValueError(f"{sizes!r:.80} is not a shape")
+    return tuple(sizes)
+
+
+class Box(NamedTuple):
+    """A rectangular part of a tensor."""
+
+    offsets: Shape
+    shape: Shape
+
+
+class Piece(NamedTuple):
+    """A part of a tensor whose bytes lie together in one shard, in row-major order."""
+
+    shard: int
+    start: int
+    nbytes: int
+    digests: bytes | None
+    """One for each chunk. Other tools' files have none."""
+    box: Box | None
+    """None if the piece is the whole tensor."""
+
+
+@dataclass(eq=False, slots=True)
+class StoredTensor:
+    """A tensor that has not been read. Tied places in a tree hold the same instance."""
+
+    name: str
+    spec: Spec
+    pieces: tuple[Piece, ...]
+
+
+@dataclass(eq=False, slots=True)
+class OutgoingPiece:
+    """A tensor, or a box of one, on its way to a shard."""
+
+    key: str
+    """Its name in the shard's header."""
+    tensor: int
+    """The tensor's number in the tree."""
+    spec: Spec
+    """Of the piece, which for a box is smaller than the tensor."""
+    data: Any
+    offsets: Shape | None = None
+
+
+def bytes_of(array: Array) -> memoryview:
+    """Return the memory of a C-contiguous array, of any dtype, as flat bytes."""
+    return array.ravel().view(np.uint8).data
