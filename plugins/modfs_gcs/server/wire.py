@@ -1,7 +1,6 @@
 """HTTP/1.1 over sockets: a thread for each connection, and no copy of a large body."""
 
 import contextlib
-import mmap
 import re
 import socket
 import socketserver
@@ -11,10 +10,10 @@ import traceback
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
+from .buffers import BufferPool
 from .errors import ApiError
 from .messages import Application, Request, Response, parse_integer
 
-_HUGE_PAGE = 2 << 20
 _MAX_LINE = 1 << 16
 _CHUNK_SIZE_LINE = re.compile(rb"([0-9a-fA-F]{1,15})[ \t]*(;.*)?\r\n")
 _PHRASES = {308: "Resume Incomplete", 499: "Client Closed Request"}
@@ -30,6 +29,7 @@ class Listener(socketserver.ThreadingTCPServer):
 
     def __init__(self, port: int, application: Application) -> None:
         self.application = application
+        self.buffers = BufferPool()
         self._connections: set[socket.socket] = set()
         self._lock = threading.Lock()
         super().__init__(("127.0.0.1", port), _Connection)
@@ -94,7 +94,10 @@ class _Connection(BaseHTTPRequestHandler):
         return Request(self.command, origin, path, query, self.headers, body)
 
     def _read(self, size: int) -> memoryview:
-        buffer = _allocate(size)
+        try:
+            buffer = self.server.buffers.allocate(size)
+        except (OSError, OverflowError):
+            raise ApiError(413, f"A body of {size} bytes does not fit in memory.") from None
         # For more than its own small buffer holds, the reader calls recv_into on ours.
         if self.rfile.readinto(buffer) < size:
             raise ConnectionAbortedError("the request's body was cut short")
@@ -128,17 +131,3 @@ class _Connection(BaseHTTPRequestHandler):
         if status not in _BODILESS and self.command != "HEAD":
             for chunk in response.body:
                 self.connection.sendall(chunk)
-
-
-def _allocate(size: int) -> memoryview:
-    if size < _HUGE_PAGE:
-        return memoryview(bytearray(size))
-    # Page faults are most of an upload's cost. A bytearray would take them all while holding the
-    # GIL; a mapping takes them inside recv, and far fewer of them with huge pages.
-    try:
-        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError):
-        raise ApiError(413, f"A body of {size} bytes does not fit in memory.") from None
-    with contextlib.suppress(AttributeError, OSError):  # Not every kernel has huge pages.
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(mapping)
