@@ -268,7 +268,7 @@ class Bucket:
             token, copied = step["rewriteToken"], total
 
     def append(self, key: str, base: Object | None, part: Object) -> Object:
-        """Make `key` hold `base` and then `part`, which goes. `Changed` if `base` is not current."""
+        """Make `key` hold `base` and then `part`, which goes. It fails if `base` is stale."""
         write_id = new_id()
         sources = [base, part] if base else [part]
         destination = sources[0].describe_successor(write_id)
@@ -286,8 +286,12 @@ class Bucket:
         )
 
         def outcome() -> Object | None:
+            found = self.find(key)
+            if found is None or found.write_id == write_id:
+                return found
             # Another appender may have replaced our id by now, but only our compose takes the part.
-            return self.find(key) if self.is_gone(part) else self.find_write(key, write_id)
+            has_grown = found.size >= sum(source.size for source in sources)
+            return found if has_grown and self.is_gone(part) else None
 
         return self.once(key, lambda: Object.parse(self._post(url, key, request)), outcome)
 

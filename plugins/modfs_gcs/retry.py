@@ -40,12 +40,15 @@ class Backoff:
 
     def reset(self) -> None:
         """Start afresh after progress, so that a long transfer outlives many interruptions."""
-        self._started = time.monotonic()
+        self._failing_since: float | None = None
         self._delay = _FIRST_DELAY
 
     def wait(self, failure: Transient, at_most: float = float("inf")) -> None:
         """Pause before the next attempt, or raise if the deadline, or `at_most`, has passed."""
-        elapsed = time.monotonic() - self._started
+        # Counted from the first failure, since a slow transfer may have been going well until then.
+        if self._failing_since is None:
+            self._failing_since = time.monotonic()
+        elapsed = time.monotonic() - self._failing_since
         left = min(self._deadline, at_most) - elapsed
         if left <= 0:
             raise self._give_up(failure, elapsed) from failure.__cause__ or failure
