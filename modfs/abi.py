@@ -198,7 +198,7 @@ class WritableFile(ABC):
 def copy_rest(
     reader: RandomAccessFile, writer: WritableFile, progress: Callable[[int], None], uri: str
 ) -> None:
-    """The default copy loop: pass on what `writer` lacks of the file at `uri`, 128 KiB at a time."""
+    """The default copy loop: pass on what `writer` lacks of the file at `uri`, by 128 KiB."""
     buffer = memoryview(bytearray(COPY_BUFFER_SIZE))
     offset, count = writer.tell(), len(buffer)
     while count == len(buffer):

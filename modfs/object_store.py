@@ -1,7 +1,7 @@
 """A base for flat stores, which supplies the directory rules.
 
 A key is a path without its first slash. A directory exists while it has a marker (an empty object
-whose key ends with a slash) or anything below it, so one name can be a file and a directory at once.
+whose key ends with a slash) or anything below it, so one name can be both file and directory.
 """
 
 from __future__ import annotations

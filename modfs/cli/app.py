@@ -62,7 +62,7 @@ def cli() -> None:
 
 def main() -> NoReturn:
     """Run the command line and exit."""
-    warnings.formatwarning = lambda message, *_: f"modfs: warning: {printable(str(message))}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_: f"modfs: warning: {printable(str(message))}\n"
     try:
         status = cli.main(prog_name="modfs", standalone_mode=False)
         sys.stdout.flush()

@@ -46,12 +46,12 @@ def open(
     uri: URILike, mode: Literal["w", "x", "a", "wt", "xt", "at"], **keywords: Unpack[_Keywords]
 ) -> TextWriter: ...
 @overload
-def open(
+def open(  # type: ignore[overload-overlap]
     uri: URILike, mode: Literal["wb", "xb", "ab"], **keywords: Unpack[_Keywords]
 ) -> Writer: ...
 @overload
 def open(uri: URILike, mode: str, **keywords: Unpack[_Keywords]) -> IO[Any]: ...
-def open(  # type: ignore[misc]
+def open(
     uri: URILike,
     mode: str = "r",
     *,

@@ -196,10 +196,9 @@ class Writer(io.BufferedIOBase):
             )
 
     def _finish(self, error: BaseException | None) -> None:
-        if self._state is _State.FINISHED:
-            return
         if self._mount.inherited:
-            self.abort()
+            self._state = _State.FINISHED
+            self._file.abort()  # This only lets go of it.
             return
         with self._lock:
             if self._state is _State.FINISHED:
@@ -249,7 +248,7 @@ class TextWriter(io.TextIOWrapper):
         self, writer: Writer, encoding: str, errors: str | None, newline: str | None
     ) -> None:
         self._writer = writer
-        self.mode = writer.mode.replace("b", "")
+        self.mode = writer.mode.replace("b", "")  # type: ignore[misc]
         # Only on a seekable file does the wrapper look at the position, to decide whether
         # UTF-16 and the like need their byte-order mark.
         writer._claims_seekable = True

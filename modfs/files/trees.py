@@ -204,7 +204,7 @@ class Tree:
         """Copy everything, and return the files that now have a copy apart from themselves."""
         merging = self._make_directories(target, durable)
         threads = max(self.root.fs.concurrency, target.fs.concurrency)
-        copied = []
+        copied: list[_File] = []
 
         def copy(file: _File) -> None:
             with self._noting_trouble(file.name):
@@ -217,7 +217,7 @@ class Tree:
 
         with Meter(progress, sum(file.stat.size for file in self.files)) as meter:
             map_in_threads(copy, [file for file in self.files if not is_index(file.name)], threads)
-            # An index that lacked one of its neighbours would break the checkpoint that it replaces.
+            # An index without all its neighbours would break the checkpoint that it replaces.
             spoilt = {posixpath.dirname(name) for name in self.trouble}
             indexes = [file for file in self.files if is_index(file.name)]
             sound = [file for file in indexes if posixpath.dirname(file.name) not in spoilt]

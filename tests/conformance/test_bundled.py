@@ -1,0 +1,5 @@
+from modfs_conformance.checks.outcomes import Outcomes
+
+
+class TestBundledSchemes(Outcomes):
+    pass
