@@ -74,7 +74,7 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
     """Name a dtype of either byte order. The name of an unsupported one serves for the error."""
-    return _NAMES.get(dtype) or _NAMES.get(dtype.newbyteorder("=")) or str(dtype)
+    return _NAMES.get(dtype if dtype.isnative else dtype.newbyteorder("=")) or str(dtype)
 
 
 def kind_of(cls: type) -> ArrayKind | None:

@@ -111,10 +111,15 @@ def _read_arrays(
     return mapped | fresh
 
 
-def inspect(uri: URILike) -> Summary:
-    """Describe a checkpoint without reading its tensors."""
+def inspect(uri: URILike, *, verify: bool = True) -> Summary:
+    """Describe a checkpoint without reading its tensors.
+
+    Unless `verify` is False, check its index, and the size and header of each shard.
+    """
 
     def summarize(source: Source) -> Summary:
+        if verify:
+            source.prepare(source.tensors)
         names: dict[StoredTensor, list[str]] = {}
         for name, tensor in places(source.skeleton):
             names.setdefault(tensor, []).append(name)
@@ -124,7 +129,7 @@ def inspect(uri: URILike) -> Summary:
             tensors[tensor.name] = TensorInfo(tensor.name, dtype, shape, nbytes, kind, tuple(tied))
         return Summary(source.format, source.save_id, tensors, source.files, _nbytes(names))
 
-    return with_source(locate(uri), summarize)
+    return with_source(locate(uri), summarize, verify=verify)
 
 
 def verify(uri: URILike, *, progress: Progress | None = None) -> Verification:

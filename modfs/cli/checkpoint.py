@@ -25,7 +25,7 @@ def convert(src: str, dst: str) -> None:
 
     with progress_bar("Converting") as progress:
         modfs.checkpoint.convert(src, dst, progress=progress)
-    summary = modfs.checkpoint.inspect(dst)
+    summary = modfs.checkpoint.inspect(dst, verify=False)
     click.echo(f"{printable(dst)}: saved {_amount(len(summary.tensors), summary.nbytes)}")
 
 

@@ -52,6 +52,9 @@ def _open(root: _Root, verify: bool) -> Source:
     parsed = Index(root.index, uri, verify=verify)
     if parsed.is_ours:
         return NativeSource(directory, parsed, verify)
+    if root.name == INDEX_NAME and directory.child(SINGLE_NAME).stat_if_any():
+        # transformers prefers this file, and can leave a stale index beside it.
+        return SafetensorsSource(directory, [SINGLE_NAME], {}, verify)
     names = shard_names(parsed.weight_map, uri)
     return SafetensorsSource(directory, names, parsed.weight_map, verify)
 

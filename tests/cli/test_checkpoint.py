@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from modfs import checkpoint
+from tests.checkpoint.support import LFS_POINTER, assert_same, flip, shards
+
+STATE = {"weight": np.arange(6, dtype=np.float32).reshape(2, 3)}
+
+
+def assert_fails_in_one_line(result, text):
+    assert result.returncode != 0
+    (line,) = result.stderr.splitlines()
+    assert text in line
+
+
+@pytest.mark.parametrize("store", ["file_root", "gs_root"])
+def test_convert_makes_a_checkpoint_that_verifies(request, store, tmp_path, run_modfs):
+    root = request.getfixturevalue(store)
+    safetensors.numpy.save_file(STATE, tmp_path / "w.safetensors")
+    result = run_modfs("checkpoint", "convert", tmp_path / "w.safetensors", root)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "saved 1 tensor," in result.stdout
+    assert_same(checkpoint.load(root), STATE)
+    assert run_modfs("checkpoint", "verify", root).stdout.endswith("intact\n")
+
+
+def test_inspect_lists_tensors_and_ties_with_control_characters_escaped(file_root, run_modfs):
+    checkpoint.save(file_root, STATE | {"\x1b[2Jhead": STATE["weight"]})
+    row, total = run_modfs("checkpoint", "inspect", file_root).stdout.splitlines()
+    assert row.startswith("weight  float32  [2, 3]")
+    assert row.endswith("[2Jhead")
+    assert "\x1b" not in row
+    assert total.endswith("in 1 shard; format: modfs 1")
+
+
+def test_verify_names_the_damaged_tensor(file_root, run_modfs):
+    checkpoint.save(file_root, STATE)
+    flip(*shards(file_root), -1)
+    assert_fails_in_one_line(run_modfs("checkpoint", "verify", file_root), "'weight'")
+
+
+def test_verify_does_not_call_another_tools_file_intact(tmp_path, run_modfs):
+    safetensors.numpy.save_file(STATE, tmp_path / "model.safetensors")
+    output = run_modfs("checkpoint", "verify", tmp_path).stdout
+    assert "not checked: the tensors' values" in output
+    assert "intact" not in output
+
+
+def test_converting_a_pointer_says_what_it_is_and_writes_nothing(tmp_path, run_modfs):
+    (tmp_path / "model.safetensors").write_bytes(LFS_POINTER)
+    result = run_modfs("checkpoint", "convert", tmp_path, tmp_path / "out")
+    assert_fails_in_one_line(result, "Git LFS pointer")
+    assert not (tmp_path / "out").exists()
