@@ -129,6 +129,8 @@ def read_latest(
             if reply.status == 416:
                 return b""
             described = _describe(key, reply)
+            if described is None:
+                reply.close()  # A server that takes one request at a time would wait on it.
             source = described or bucket.get(key)
             rest = max(source.size - offset, 0)
             # A BytesIO gives up its storage as bytes without a copy, which a bytearray cannot.

@@ -164,6 +164,17 @@ def test_server_that_ignores_ranges_still_gives_the_right_bytes(relay, uri):
     assert modfs.read_bytes(uri, 2 * MIB + 1, 9) == DATA[2 * MIB + 1 :][:9]
 
 
+def test_download_that_names_no_generation_is_still_pinned(site, relay, uri):
+    def drop_generation(request, forward):
+        reply = forward(request)
+        reply.headers = {k: v for k, v in reply.headers.items() if "generation" not in k.lower()}
+        return reply
+
+    relay.on(MEDIA, drop_generation)
+    assert modfs.read_bytes(uri) == DATA
+    assert relay.seen(f"generation={site.google.get_blob('file').generation}")
+
+
 @pytest.mark.parametrize("status", [408, 429, 500, 502, 503, 504])
 def test_passing_failures_are_retried(relay, uri, status):
     relay.on(MEDIA, refuses(status))
