@@ -1,0 +1,45 @@
+# Each target sets up the virtual environment that it needs. `make PYTHON=python3.12 ...` picks
+# the interpreter for new ones.
+PYTHON ?= python3
+
+.PHONY: help demo test test-large lint bench
+
+help:
+	@echo "make demo        save and load a real model, on disk and on a local gs:// server"
+	@echo "make test        run the tests"
+	@echo "make test-large  run the tests that download large models or move gigabytes"
+	@echo "make lint        check style, formatting, types and the direction of imports"
+	@echo "make bench       measure against peers; ONLY='files startup' picks groups"
+
+demo: .venv-demo/.installed
+	@.venv-demo/bin/python examples/demo.py
+
+test: .venv/.installed
+	.venv/bin/python -m pytest
+
+test-large: .venv/.installed
+	.venv/bin/python -m pytest -m large
+
+lint: .venv/.installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+bench: .venv-bench/.installed
+	@.venv-bench/bin/python -m benchmarks $(ONLY)
+
+.venv/.installed: EXTRA = test
+.venv-demo/.installed: EXTRA = demo
+.venv-bench/.installed: EXTRA = bench
+
+# The stamp is written last, so an install that was interrupted is taken up again.
+%/.installed: pyproject.toml
+	@$*/bin/python -m pip --version >/dev/null 2>&1 || { $(require_python) && $(PYTHON) -m venv $*; }
+	@echo "Installing modfs[$(EXTRA)] into $* (only the first time, and when pyproject.toml changes)"
+	@$*/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$(EXTRA)]"
+	@touch $@
+
+require_python = { $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+	echo "modfs needs Python 3.11 or newer, but $(PYTHON) is $$($(PYTHON) -V 2>/dev/null || echo missing)." \
+	"Name another: make $(MAKECMDGOALS) PYTHON=python3.11" >&2; exit 1; }; }
