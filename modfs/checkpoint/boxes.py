@@ -62,8 +62,8 @@ def part(array: Array, box: Box, origin: Shape | None = None) -> Array:
     """Return a view of `box` in an array whose first element is at `origin`."""
     if origin is not None:
         box = shift(box, tuple(-offset for offset in origin))
-    view: Array = array[(*map(slice, box.offsets, _ends(box)), ...)]
-    return view
+    slices = tuple(map(slice, box.offsets, _ends(box)))
+    return array[slices] if slices else array
 
 
 def span(box: Box, outer: Box) -> tuple[int, int]:

@@ -146,7 +146,10 @@ class Index:
         try:
             self._document = json.loads(data)
         except (ValueError, RecursionError) as error:
-            cause = impostors.identify(data) or f"damaged or only partly downloaded ({error})"
+            cause = (
+                impostors.identify(data)
+                or f"not valid JSON: damaged, edited or only partly downloaded ({error})"
+            )
             raise DataLoss(f"the index is {cause}", uri) from None
         document = self._document if isinstance(self._document, dict) else {}
         weight_map = document.get("weight_map")

@@ -123,7 +123,7 @@ def array_chunks(pieces: Sequence[OutgoingPiece]) -> Iterator[bytes | memoryview
         if array.dtype.isnative and spec.nbytes < _SMALL:
             yield array.tobytes()
         elif array.dtype.isnative and array.flags.c_contiguous:
-            memory = bytes_of(array)
+            memory = bytes_of(array).data
             for start in range(0, spec.nbytes, CHUNK_SIZE):
                 yield memory[start : start + CHUNK_SIZE]
         else:

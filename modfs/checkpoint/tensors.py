@@ -118,6 +118,6 @@ class OutgoingPiece:
     offsets: Shape | None = None
 
 
-def bytes_of(array: Array) -> memoryview:
+def bytes_of(array: Array) -> Array:
     """Return the memory of a C-contiguous array, of any dtype, as flat bytes."""
-    return array.ravel().view(np.uint8).data
+    return array.ravel().view(np.uint8)

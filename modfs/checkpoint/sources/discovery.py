@@ -27,7 +27,7 @@ class _Root(NamedTuple):
 
     directory: Location
     name: str
-    index: bytes | None
+    data: bytes | None
 
 
 def with_source(location: Location, use: Callable[[Source], _T], *, verify: bool = True) -> _T:
@@ -39,17 +39,17 @@ def with_source(location: Location, use: Callable[[Source], _T], *, verify: bool
                 return use(source)
         except (DataLoss, Changed):
             previous, root = root, _find_root(location)
-            if root.index == previous.index:
+            if root.data == previous.data:
                 raise
     raise Changed(f"it was overwritten during each of {_MAX_ATTEMPTS} reads", location.uri)
 
 
 def _open(root: _Root, verify: bool) -> Source:
     directory = root.directory
-    if root.index is None:
+    if root.data is None:
         return SafetensorsSource(directory, [root.name], {}, verify)
     uri = directory.child(root.name).uri
-    parsed = Index(root.index, uri, verify=verify)
+    parsed = Index(root.data, uri, verify=verify)
     if parsed.is_ours:
         return NativeSource(directory, parsed, verify)
     if root.name == INDEX_NAME and directory.child(SINGLE_NAME).stat_if_any():

@@ -20,8 +20,11 @@ from modfs.checkpoint.tensors import (
 )
 from modfs.errors import InvalidArgument
 
-Sink: TypeAlias = memoryview | Callable[[memoryview], None] | None
-"""The memory that takes a segment's bytes as they are, or a function that places them."""
+Sink: TypeAlias = Array | Callable[[memoryview], None] | None
+"""The flat bytes that take a segment's as they are, or a function that places them.
+
+An array and not a memoryview, since the garbage collector would walk 100,000 of those often.
+"""
 
 
 class Segment(NamedTuple):
@@ -76,7 +79,7 @@ def plan_segments(targets: Iterable[Target], appetite: Appetite) -> list[Segment
 
 
 def cut(
-    tensor: StoredTensor, piece: Piece, start: int, stop: int, out: memoryview | None, size: int
+    tensor: StoredTensor, piece: Piece, start: int, stop: int, out: Array | None, size: int
 ) -> Iterator[Segment]:
     """Cut the bytes `start:stop` of a piece into segments of at most `size`, bound for `out`."""
     for first in range(start, stop, size):

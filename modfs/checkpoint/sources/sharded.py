@@ -93,7 +93,7 @@ class ShardedSource(Source):
 
     def stream(self, tensors: Sequence[StoredTensor]) -> Iterator[memoryview]:
         total = sum(tensor.spec.nbytes for tensor in tensors)
-        window = memoryview(np.empty(min(total, 2 * self._appetite.gathered), np.uint8))
+        window = np.empty(min(total, 2 * self._appetite.gathered), np.uint8)
         spare: list[memoryview] = []
         for batch in _batches(tensors, len(window)):
             segments: list[Segment] = []
@@ -101,19 +101,19 @@ class ShardedSource(Source):
             free = window
             for tensor, start, stop in batch:
                 out, free = free[: stop - start], free[stop - start :]
-                chunks += (out[at : at + CHUNK_SIZE] for at in range(0, len(out), CHUNK_SIZE))
+                chunks += (out.data[at : at + CHUNK_SIZE] for at in range(0, len(out), CHUNK_SIZE))
                 spec, piece = tensor.spec, tensor.pieces[0]
                 if piece.box is None:
                     segments += cut(tensor, piece, start, stop, out, len(out))
                     continue
-                for box, view in boxes.view_range(out, DTYPES[spec.dtype], spec.shape, start):
+                for box, view in boxes.view_range(out.data, DTYPES[spec.dtype], spec.shape, start):
                     segments += segments_of_box(tensor, box, view)
             for request in coalesce(segments, self._appetite):
                 self._fetch(request, spare)
             yield from chunks
 
     def map(self, tensors: Sequence[StoredTensor], meter: Meter) -> dict[StoredTensor, Array]:
-        regions: dict[int, memoryview] = {}
+        regions: dict[int, Array] = {}
         arrays: dict[StoredTensor, Array] = {}
         segments: list[Segment] = []
         for tensor in tensors:
@@ -121,16 +121,16 @@ class ShardedSource(Source):
             if piece.box or not piece.nbytes or piece.start % dtype.itemsize:
                 continue
             if piece.shard not in regions:
-                regions[piece.shard] = self._open_region(piece.shard)
+                regions[piece.shard] = np.frombuffer(self._open_region(piece.shard), np.uint8)
             memory = regions[piece.shard][piece.start : piece.start + piece.nbytes]
             if len(memory) < piece.nbytes:
                 continue  # The file has shrunk, which reading it will report.
-            arrays[tensor] = np.frombuffer(memory, dtype).reshape(tensor.spec.shape)
+            arrays[tensor] = memory.view(dtype).reshape(tensor.spec.shape)
             segments += cut(tensor, piece, 0, piece.nbytes, memory, self._appetite.direct)
 
         def check(segment: Segment) -> None:
-            assert isinstance(segment.sink, memoryview)
-            self._check(segment, segment.start, segment.sink)
+            assert isinstance(segment.sink, np.ndarray)
+            self._check(segment, segment.start, segment.sink.data)
             meter.advance(len(segment.sink))
 
         map_in_threads(check, segments, self._threads)
@@ -147,24 +147,24 @@ class ShardedSource(Source):
         """Read, check and deliver neighbouring segments, and return their size."""
         first = request[0]
         with self._files.open(self._shards[first.shard].name) as file:
-            if len(request) == 1 and isinstance(first.sink, memoryview):
+            if len(request) == 1 and isinstance(first.sink, np.ndarray):
                 for at in range(0, len(first.sink), self._appetite.step):
-                    part = first.sink[at : at + self._appetite.step]
+                    part = first.sink.data[at : at + self._appetite.step]
                     self._fill(file, first, first.start + at, part)
                     self._check(first, first.start + at, part)
                 return len(first.sink)
             try:
                 scratch = spare.pop()
             except IndexError:
-                scratch = memoryview(np.empty(self._appetite.gathered, np.uint8))
+                scratch = np.empty(self._appetite.gathered, np.uint8).data
             base = first.start
             self._fill(file, first, base, scratch[: max(s.stop for s in request) - base])
         size = 0
         for segment in request:
             data, sink = scratch[segment.start - base : segment.stop - base], segment.sink
             self._check(segment, segment.start, data)
-            if isinstance(sink, memoryview):
-                sink[:] = data
+            if isinstance(sink, np.ndarray):
+                sink.data[:] = data
             elif sink:
                 sink(data)
             size += len(data)
