@@ -1,4 +1,7 @@
-"""Saving and loading gpt2 on local disk."""
+"""Saving and loading gpt2 on local disk.
+
+safetensors.torch loads by mapping its file. It copies and checks nothing, so it beats the raw read.
+"""
 
 import mmap
 import os
