@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from modfs.checkpoint.allocation import allocate
 from modfs.checkpoint.kinds import kind_named
 from modfs.checkpoint.selection import places, select
 from modfs.checkpoint.sources import Source, Target, with_source
-from modfs.checkpoint.tensors import DTYPES, Array, StoredTensor
+from modfs.checkpoint.tensors import Array, StoredTensor
 from modfs.checkpoint.tree import fill
 from modfs.errors import InvalidArgument, ResourceExhausted
 from modfs.files.location import locate
@@ -102,13 +103,10 @@ def _read_arrays(
     source: Source, tensors: Sequence[StoredTensor], mmap: bool, meter: Meter
 ) -> dict[StoredTensor, Array]:
     mapped = source.map(tensors, meter) if mmap else {}
-    fresh = {
-        tensor: np.empty(tensor.spec.shape, DTYPES[tensor.spec.dtype])
-        for tensor in tensors
-        if tensor not in mapped
-    }
-    source.read(map(Target, fresh, fresh.values()), meter)
-    return mapped | fresh
+    rest = [tensor for tensor in tensors if tensor not in mapped]
+    arrays = allocate([tensor.spec for tensor in rest])
+    source.read(map(Target, rest, arrays), meter)
+    return mapped | dict(zip(rest, arrays, strict=True))
 
 
 def inspect(uri: URILike, *, verify: bool = True) -> Summary:

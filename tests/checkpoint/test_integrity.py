@@ -123,7 +123,7 @@ def test_sizes_are_checked_against_the_files_before_memory_is_taken(memory_root,
 
     checkpoint.save(memory_root, np.ones(1, np.uint8))
     rewrite_index(memory_root, inflate)
-    monkeypatch.delattr(np, "empty")
+    monkeypatch.delattr("modfs.checkpoint.loading.allocate")
     with pytest.raises(DataLoss, match="cut short"):
         checkpoint.load(memory_root)
 

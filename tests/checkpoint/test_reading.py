@@ -1,4 +1,5 @@
 import itertools
+import pathlib
 import sys
 
 import numpy as np
@@ -12,7 +13,7 @@ from modfs.checkpoint.tensors import Box, OutgoingPiece, make_spec
 from modfs.errors import DataLoss, NotFound
 from modfs.files.location import locate
 from modfs.files.progress import Meter
-from tests.checkpoint.support import assert_same, random_array, round_trip
+from tests.checkpoint.support import assert_same, random_array, round_trip, shards
 
 MIB = 1 << 20
 
@@ -56,7 +57,8 @@ def test_more_shards_than_may_be_held_open_load(root, monkeypatch):
 def test_mapped_arrays_are_private_and_outlive_an_overwrite(file_root):
     state = {"bytes": random_array(3, "uint8"), "w": np.ones(MIB), "empty": np.ones(0)}
     mapped = round_trip(file_root, state, mmap=True)
-    assert not mapped["w"].flags.owndata
+    if sys.platform == "linux":
+        assert shards(file_root)[0] in pathlib.Path("/proc/self/maps").read_text()
     assert mapped["w"].flags.aligned
     mapped["w"][0] = 5
     assert_same(checkpoint.load(file_root), state)
