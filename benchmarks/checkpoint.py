@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.formats import Format, formats_for
-from benchmarks.harness import Bench
+from benchmarks.harness import Bench, warm_memory
 from benchmarks.models import State, gpt2, size_of
 
 
@@ -44,6 +44,7 @@ def run(bench: Bench) -> None:
         {name: partial(_touched, each, bench.scratch / name) for name, each in formats.items()},
         at_most={"raw, two threads": 1.3},
         nbytes=size_of(state),
+        set_up=partial(warm_memory, 2 * size_of(state)),
     )
 
 

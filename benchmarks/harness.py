@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 CHECKOUT = Path(__file__).resolve().parent.parent
 MIB = 1 << 20
 
@@ -101,6 +103,15 @@ def _order(names: list[str], turn: int) -> list[str]:
     row = [names[(step + turn) % len(names)] for step in zigzag]
     # With an odd number, balance takes the square and its mirror image.
     return row[::-1] if len(names) % 2 and turn % 2 else row
+
+
+def warm_memory(nbytes: int) -> None:
+    """Touch memory and free it.
+
+    A virtual machine hands idle pages back to its host, and whoever is next to touch them waits
+    several times longer than for an ordinary page fault. This keeps that out of the timings.
+    """
+    np.ones(nbytes, np.uint8)
 
 
 @contextmanager

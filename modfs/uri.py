@@ -57,17 +57,18 @@ def absolute(relative: str) -> str:
     """Return the absolute form of a relative local path."""
     if not relative:
         raise InvalidArgument("the URI is empty; '.' names the working directory")
-    scheme, found, rest = relative.partition(":/")
-    if found and SCHEME.fullmatch(scheme):
+    if ":/" in relative and SCHEME.fullmatch(relative.partition(":/")[0]):
+        scheme, _, rest = relative.partition(":/")
         raise InvalidArgument(
             f"this looks like {scheme}://{rest} after pathlib merged its slashes; "
             f"pass a URI as a string, or write ./{relative} for a local path",
             relative,
         )
     try:
-        return join(os.getcwd(), relative)
+        directory = os.getcwd()
     except OSError as error:
         raise from_os_error(error, relative) from error
+    return f"/{relative}" if directory == "/" else f"{directory}/{relative}"
 
 
 def clean(path: str) -> str:
@@ -98,3 +99,8 @@ def parent(uri: str) -> str:
 def is_name(name: str) -> bool:
     """Whether a URI can address this directory entry. Flat stores also hold names like `..`."""
     return name not in ("", ".", "..") and "/" not in name and "\0" not in name
+
+
+def are_names(names: list[str]) -> bool:
+    """Whether `is_name` holds for all, which is several times faster to find out in bulk."""
+    return {"", ".", ".."}.isdisjoint(names) and is_name("".join(["_", *names]))

@@ -7,13 +7,13 @@ import sys
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
-from importlib import metadata
 from typing import Any
 
 import numpy as np
 
 from modfs.checkpoint.tensors import DTYPES, Array, Shape
 from modfs.errors import InvalidArgument, Unimplemented
+from modfs.registry.installed import entry_points
 
 ENTRY_POINT_GROUP = "modfs.array_kinds"
 
@@ -87,21 +87,21 @@ def kind_named(name: str) -> ArrayKind:
     """Return a built-in or installed kind. The name only picks among those, and is not imported."""
     if name == NUMPY.name:
         return NUMPY
-    installed = metadata.entry_points(group=ENTRY_POINT_GROUP)
+    installed = entry_points(ENTRY_POINT_GROUP)
     try:
         if name == "torch":
             from modfs.checkpoint.torch_kind import TorchKind
 
             return TorchKind()
-        if name in installed.names:
-            kind: ArrayKind = installed[name].load()()
+        if name in installed:
+            kind: ArrayKind = installed[name][0].load()()
             return kind
     except Exception as error:
         raise Unimplemented(
             f"{name} arrays are unavailable ({type(error).__name__}: {error}); "
             'framework="numpy" loads any checkpoint'
         ) from error
-    known = ", ".join(sorted({"numpy", "torch", *installed.names}))
+    known = ", ".join(sorted({"numpy", "torch", *installed}))
     raise Unimplemented(f"{name!r} is no installed kind of array; pass framework= one of {known}")
 
 
@@ -109,7 +109,7 @@ def _candidates() -> Iterator[ArrayKind]:
     yield NUMPY
     if sys.modules.get("torch"):  # Otherwise nobody holds a tensor, and importing takes seconds.
         yield kind_named("torch")
-    for name in sorted(metadata.entry_points(group=ENTRY_POINT_GROUP).names):
+    for name in sorted(entry_points(ENTRY_POINT_GROUP)):
         try:
             yield kind_named(name)
         except Unimplemented as error:

@@ -13,7 +13,8 @@ import click
 
 import modfs
 from modfs.cli.common import printable
-from modfs.registry import hooks, plugins
+from modfs.registry import hooks
+from modfs.registry.installed import entry_points
 
 _COMMANDS_GROUP = "modfs.commands"
 _BUILT_IN = {"checkpoint": "modfs.cli.checkpoint"}
@@ -23,14 +24,14 @@ class _LazyGroup(click.Group):
     """Imports only the command that is run."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted({*_BUILT_IN, *plugins.entry_points(_COMMANDS_GROUP)})
+        return sorted({*_BUILT_IN, *entry_points(_COMMANDS_GROUP)})
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         command: click.Command | None = None
         if cmd_name in _BUILT_IN:
             module = importlib.import_module(_BUILT_IN[cmd_name])
             command = getattr(module, cmd_name.replace("-", "_"))
-        elif rivals := plugins.entry_points(_COMMANDS_GROUP).get(cmd_name):
+        elif rivals := entry_points(_COMMANDS_GROUP).get(cmd_name):
             try:
                 command = rivals[0].load()
             except Exception as error:

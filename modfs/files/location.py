@@ -133,6 +133,8 @@ class Location:
     def list_dir(self) -> list[Entry]:
         """List this directory, in any order, without the names that no URI can address."""
         entries = self.call(lambda: list(self.fs.list_dir(self.path)))
+        if uris.are_names([entry.name for entry in entries]):
+            return entries
         return [entry for entry in entries if uris.is_name(entry.name)]
 
     def list_tree(self) -> list[Entry]:

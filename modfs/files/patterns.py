@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TypeVar
 
 from modfs import uri as uris
@@ -46,37 +46,39 @@ def glob(pattern: URILike) -> list[str]:
         return [prefix] if stat else []
 
     prefix += "/" if literal else ""
-    suffix = "/" if not levels[-1] else ""
-    matches = _search(locate(prefix or "."), prefix, [level for level in levels if level])
-    return sorted({uri + suffix for uri, is_dir in matches if is_dir or not suffix})
+    only_dirs = not levels[-1]
+    found = _search(locate(prefix or "."), prefix, list(filter(None, levels)), only_dirs)
+    # On a flat store, one name can match twice: as a file and as a directory.
+    return sorted(dict.fromkeys([f"{uri}/" for uri in found] if only_dirs else found))
 
 
-def _search(directory: Location, prefix: str, levels: list[str]) -> Iterator[tuple[str, bool]]:
-    """Yield each match below `directory`, whose URI is `prefix`, and whether it is a directory."""
+def _search(directory: Location, prefix: str, levels: list[str], only_dirs: bool) -> list[str]:
+    """Return the matches below `directory`, whose URI is spelt `prefix`."""
+    found = []
     level, rest = levels[0], levels[1:]
     if (name := _literal(level)) is not None:
         child = directory.child(name)
         if rest:
-            yield from _search(child, f"{prefix}{name}/", rest)
-        elif stat := child.stat_if_any():
-            yield prefix + name, stat.is_dir
+            return _search(child, f"{prefix}{name}/", rest, only_dirs)
+        if (stat := child.stat_if_any()) and (stat.is_dir or not only_dirs):
+            found.append(prefix + name)
     elif "**" in level or (
         rest and directory.has(Capability.IMPLICIT_DIRECTORIES) and ".." not in rest
     ):
         # On a flat store, one listing of everything costs less than one for each directory.
         matches = _compile([level for level in levels if level != "."], directory)
         for entry in _or_nothing(directory.list_tree):
-            if matches(entry.name) and all(map(uris.is_name, entry.name.split("/"))):
-                yield prefix + entry.name, entry.is_dir
+            wanted = (entry.is_dir or not only_dirs) and matches(entry.name)
+            if wanted and uris.are_names(entry.name.split("/")):
+                found.append(prefix + entry.name)
     else:
         matches = _compile([level], directory)
-        for entry in _or_nothing(directory.list_dir):
-            if not matches(entry.name):
-                continue
-            if not rest:
-                yield prefix + entry.name, entry.is_dir
-            elif entry.is_dir:
-                yield from _search(directory.child(entry.name), f"{prefix}{entry.name}/", rest)
+        entries = [entry for entry in _or_nothing(directory.list_dir) if matches(entry.name)]
+        if not rest:
+            return [prefix + entry.name for entry in entries if entry.is_dir or not only_dirs]
+        for name in [entry.name for entry in entries if entry.is_dir]:
+            found += _search(directory.child(name), f"{prefix}{name}/", rest, only_dirs)
+    return found
 
 
 def _or_nothing(listing: Callable[[], list[_T]]) -> list[_T]:

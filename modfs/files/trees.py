@@ -180,7 +180,7 @@ class Tree:
 
     def _add(self, entry: Entry) -> None:
         uri = uris.join(self.root.uri, entry.name)
-        if not all(map(uris.is_name, entry.name.split("/"))):
+        if not uris.are_names(entry.name.split("/")):
             raise InvalidArgument("no URI can address this name, so it was not copied", uri)
         if entry.is_dir and entry.is_link:
             raise FailedPrecondition("is a link to a directory, which is not followed", uri)

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import pluggy
 
 from modfs.abi import FileSystem
 from modfs.errors import AlreadyExists, Error, FailedPrecondition, InvalidArgument, Unimplemented
 from modfs.registry import hooks
+from modfs.registry.installed import EntryPoint, entry_points
 from modfs.registry.validation import find_defect
 from modfs.uri import SCHEME
-
-if TYPE_CHECKING:
-    from importlib.metadata import EntryPoint
 
 FILESYSTEMS_GROUP = "modfs.filesystems"
 FALLBACKS_GROUP = "modfs.fallbacks"
@@ -79,25 +76,6 @@ def owner_of(scheme: str) -> Owner:
 def taken(origin: str, scheme: str, holder: str) -> Error:
     """Return the error for a plugin that offers another's scheme."""
     return AlreadyExists(f"plugin {origin} is refused: {scheme}:// is taken by plugin {holder}")
-
-
-@functools.cache
-def entry_points(group: str) -> dict[str, list[EntryPoint]]:
-    """Return the installed entry points by name. Of several with one name, the first has it."""
-    import importlib.metadata  # Slow to import, and a plugin module can do without it.
-
-    found: dict[str, dict[str, EntryPoint]] = {}
-    for entry in importlib.metadata.entry_points(group=group):
-        found.setdefault(entry.name.lower(), {})[entry.value] = entry
-    return {name: _by_seniority(list(rivals.values())) for name, rivals in found.items()}
-
-
-def _by_seniority(rivals: list[EntryPoint]) -> list[EntryPoint]:
-    # Every plugin depends on modfs, so the schemes that came with modfs were there first.
-    def seniority(entry: EntryPoint) -> tuple[bool, str]:
-        return entry.dist is None or entry.dist.name != "modfs", entry.value
-
-    return sorted(rivals, key=seniority) if len(rivals) > 1 else rivals
 
 
 def _load_entry_point(entry: EntryPoint, scheme: str | None) -> None:

@@ -32,7 +32,7 @@ from modfs_posix.files import (
     is_staging,
     is_stream,
 )
-from modfs_posix.system import os_error, translated
+from modfs_posix.system import file_stat, new_record, os_error, translated
 
 
 class PosixFileSystem(FileSystem):
@@ -64,18 +64,17 @@ class PosixFileSystem(FileSystem):
 
     def stat(self, path: str) -> FileStat:
         try:
-            return system.file_stat(os.stat(path))
+            return file_stat(os.stat(path))
         except (OSError, UnicodeEncodeError):
             with self._errors(path):
                 raise
 
     def list_dir(self, path: str) -> list[Entry]:
-        new = tuple.__new__
         with self._errors(path), os.scandir(path) as entries:
             return [
                 Entry(entry.name, os.path.isdir(entry), is_link=True)
                 if entry.is_symlink()
-                else new(Entry, (entry.name, entry.is_dir(), False, None))
+                else new_record(Entry, (entry.name, entry.is_dir(), False, None))
                 for entry in entries
                 if entry.name[0] != "." or not is_staging(entry.name)
             ]
@@ -244,7 +243,7 @@ class PosixFileSystem(FileSystem):
                     if time.time() - result.st_mtime >= min_age:
                         if not dry_run:
                             os.unlink(os.path.join(path, name))
-                        yield Entry(name, is_dir=False, stat=system.file_stat(result))
+                        yield Entry(name, is_dir=False, stat=file_stat(result))
 
     def _errors(self, path: str) -> translated:
         return translated(self.uri(path))

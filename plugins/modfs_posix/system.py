@@ -17,6 +17,9 @@ from modfs.errors import Error, InvalidArgument, PermissionDenied, Unimplemented
 # Linux moves under 2 GiB in one call, and macOS refuses more.
 MAX_TRANSFER = 1 << 30
 
+# Twice as fast as calling a named tuple's class, which matters beside cheap system calls.
+new_record = tuple.__new__
+
 _AT_FDCWD = -100
 _RENAME_NOREPLACE = 1
 _SYNC_FILE_RANGE_WRITE = 2
@@ -53,9 +56,8 @@ def os_error(number: int) -> OSError:
 def file_stat(result: os.stat_result) -> FileStat:
     size, mtime, inode = result.st_size, result.st_mtime_ns, result.st_ino
     is_dir = stat.S_ISDIR(result.st_mode)
-    # Twice as fast as calling the class, which matters beside a system call this cheap.
     fields = size, mtime, is_dir, (inode, mtime, size), (result.st_dev, inode), None
-    return tuple.__new__(FileStat, fields)
+    return new_record(FileStat, fields)
 
 
 def check_replaceable(path: str, old: os.stat_result) -> None:
