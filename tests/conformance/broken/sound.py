@@ -1,0 +1,112 @@
+"""Correct plugins, with the seams at which the broken ones go wrong."""
+
+import os
+
+from modfs.abi import Capability, RandomAccessFile, WritableFile
+from modfs_memory import MemoryFileSystem
+from modfs_posix import PosixFileSystem
+
+
+class Reader(RandomAccessFile):
+    """Passes every call on to a correct reader."""
+
+    def __init__(self, fs, path, file):
+        self.fs, self.path, self.file, self.stat = fs, path, file, file.stat
+
+    def read_into(self, offset, buffer):
+        return self.file.read_into(offset, buffer)
+
+    def close(self):
+        self.file.close()
+
+
+class Writer(WritableFile):
+    """Passes every call on to a correct writer."""
+
+    def __init__(self, fs, path, file):
+        self.fs, self.path, self.file = fs, path, file
+
+    def write(self, data):
+        self.file.write(data)
+
+    def tell(self):
+        return self.file.tell()
+
+    def flush(self):
+        self.file.flush()
+
+    def sync(self):
+        self.file.sync()
+
+    def commit(self):
+        self.file.commit()
+
+    def abort(self):
+        self.file.abort()
+
+
+class Seams:
+    """Opens files through classes that a subclass can replace."""
+
+    Reader = Reader
+    Writer = Writer
+    Appender = Writer
+
+    def open_read(self, path):
+        return self.Reader(self, path, super().open_read(path))
+
+    def open_write(self, path, options):
+        return self.Writer(self, path, super().open_write(path, options))
+
+    def open_append(self, path):
+        return self.Appender(self, path, super().open_append(path))
+
+
+class Disk(Seams, PosixFileSystem):
+    """Real directories, shared between processes."""
+
+
+class Flat(Seams, MemoryFileSystem):
+    """An object store whose listings come in pages."""
+
+    page_size = 1000
+
+    def pages(self, prefix):
+        entries = sorted(super().list_objects(prefix, shallow=False))
+        for start in range(0, len(entries), self.page_size):
+            yield entries[start : start + self.page_size]
+
+    def list_objects(self, prefix, shallow):
+        for page in self.pages(prefix):
+            yield from page
+
+
+class ReadOnly(Disk):
+    capabilities = Capability.MEMORY_MAP | Capability.CROSS_PROCESS | Capability.FORK_SAFE
+
+
+class InPlace(Writer):
+    """Commits by writing over the old file, as stores without a rename do."""
+
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+
+    def __init__(self, fs, path, file):
+        super().__init__(fs, path, file)
+        self.data = bytearray()
+
+    def write(self, data):
+        super().write(data)
+        self.data += data
+
+    def commit(self):
+        self.file.abort()
+        with open(os.open(self.path, self.flags, 0o666), "wb", buffering=0) as file:
+            for start in range(0, len(self.data), 4096):
+                file.write(self.data[start : start + 4096])
+
+
+class Modest(Disk):
+    """Overwrites in place, and so declares little."""
+
+    capabilities = Capability.WRITE | Capability.CROSS_PROCESS | Capability.FORK_SAFE
+    Writer = InPlace
