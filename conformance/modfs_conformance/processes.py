@@ -9,7 +9,7 @@ import signal
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from modfs.files.travel import Setup
 
@@ -57,9 +57,10 @@ def elsewhere(function: Callable[..., Any], *args: Any) -> Any:
         return child.result()
 
 
-def die() -> None:
+def die() -> NoReturn:
     """End this process as `kill -9` does."""
     os.kill(os.getpid(), signal.SIGKILL)
+    raise AssertionError("SIGKILL did not end the process")
 
 
 def _run(results: Connection, setup: Setup, call: bytes) -> None:

@@ -17,7 +17,11 @@ from modfs.registry import hooks
 from modfs.registry.installed import entry_points
 
 _COMMANDS_GROUP = "modfs.commands"
-_BUILT_IN = {"checkpoint": "modfs.cli.checkpoint"}
+_BUILT_IN = {
+    "checkpoint": "modfs.cli.checkpoint",
+    "new-plugin": "modfs.cli.authoring",
+    "plugins": "modfs.cli.authoring",
+}
 
 
 class _LazyGroup(click.Group):

@@ -1,0 +1,117 @@
+"""A checkpoint save, interrupted at each of its steps in turn."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import signal
+import traceback
+import warnings
+from typing import Any
+
+import numpy as np
+import pytest
+
+import modfs
+from modfs import Capability, Error, checkpoint
+from modfs.errors import DataLoss, NotFound
+from modfs_conformance import faults
+from modfs_conformance.declare import needs
+from modfs_conformance.processes import elsewhere
+
+pytestmark = pytest.mark.modfs_safety
+
+_FAILURES: dict[str, dict[str, Any]] = {
+    "refused": {},
+    "reply-lost": {"after": True},
+    "cut-off": {"after": True, "forever": True},
+}
+
+
+def _state(step: int) -> dict[str, Any]:
+    return {"step": step, "weights": np.full(1000, step), "bias": np.full(3, -step)}
+
+
+def _saved_step(uri: str) -> int:
+    """Load a checkpoint, require that it is one whole state, and say which."""
+    state = checkpoint.load(uri)
+    step: int = state["step"]
+    np.testing.assert_equal(state, _state(step))
+    return step
+
+
+def _try_save(uri: str, step: int, fault: faults.Fail) -> tuple[bool, faults.Call | None]:
+    """Return whether the save reported success, and the call that the fault hit, if any."""
+    with faults.inject(uri, fault) as calls, warnings.catch_warnings(action="ignore"):
+        try:
+            checkpoint.save(uri, _state(step))
+            saved = True
+        except Error:
+            if len(calls) < fault.at:
+                raise
+            saved = False
+    return saved, calls[fault.at - 1] if len(calls) >= fault.at else None
+
+
+@needs(Capability.ATOMIC_REPLACE)
+@pytest.mark.parametrize("failure", _FAILURES)
+def test_overwrite_that_fails_at_any_step_leaves_old_or_new(root: str, failure: str) -> None:
+    """Wherever an overwrite fails, the old checkpoint or the new one loads, whole."""
+    checkpoint.save(root, _state(0))
+    old = 0
+    for step in itertools.count(1):
+        saved, hit = _try_save(root, step, faults.Fail(at=step, **_FAILURES[failure]))
+        found = _saved_step(root)
+        assert found in ([step] if saved else [old, step]), f"after a fault at {hit}"
+        old = found
+        if hit is None:
+            break
+
+
+def test_first_save_that_is_cut_off_at_any_step_leaves_all_or_nothing(root: str) -> None:
+    """Wherever a first save stops, it loads whole or not at all."""
+    unfinished = (NotFound,) if _is_atomic(root) else (NotFound, DataLoss)
+    for step in itertools.count(1):
+        uri = f"{root}/{step}"
+        saved, hit = _try_save(uri, step, faults.Fail(at=step, after=True, forever=True))
+        try:
+            assert _saved_step(uri) == step
+        except unfinished:
+            assert not saved, f"the save succeeded despite a fault at {hit}, and does not load"
+        if hit is None:
+            break
+
+
+def _is_atomic(root: str) -> bool:
+    return Capability.ATOMIC_REPLACE in modfs.capabilities(root)
+
+
+@needs(Capability.ATOMIC_REPLACE | Capability.CROSS_PROCESS)
+def test_overwrite_that_is_killed_at_any_step_leaves_old_or_new(root: str) -> None:
+    """Wherever `kill -9` ends an overwrite, the old checkpoint or the new one loads, whole."""
+    found = [_saved_step(f"{root}/{n + 1}") for n in range(elsewhere(_kill_at_each_step, root))]
+    assert found == sorted(found), "a later kill undid a commit"
+    assert (found[0], found[-1]) == (0, 1)
+
+
+def _kill_at_each_step(root: str) -> int:
+    """Overwrite `root/<n>` and die after call n, for each n until one save gets to its end.
+
+    This process never uses the scheme itself, so any plugin can be used in its forks.
+    """
+    step = 0
+    while True:
+        step += 1
+        if not (pid := os.fork()):
+            try:
+                checkpoint.save(f"{root}/{step}", _state(0))
+                with faults.inject(root, faults.Die(at=step, after=True)):
+                    checkpoint.save(f"{root}/{step}", _state(1))
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
+            os._exit(0)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if status != -signal.SIGKILL:
+            assert status == 0, f"the save to be killed at call {step} failed by itself"
+            return step

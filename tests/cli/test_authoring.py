@@ -1,0 +1,51 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+def test_new_plugin_installs_and_passes_its_own_test(run_modfs, tmp_path):
+    assert run_modfs("new-plugin", "my-store", cwd=tmp_path).returncode == 0
+    project, site = tmp_path / "modfs-my-store", tmp_path / "site"
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation"]
+    subprocess.run([*pip, "--no-index", "--target", site, project], check=True)
+    environment = {**os.environ, "PYTHONPATH": str(site)}
+
+    listed = run_modfs("plugins", env=environment).stdout
+    assert "my-store://  modfs_my_store (from modfs-my-store)\n    ABI 1: WRITE" in listed
+    tests = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q"], cwd=project, capture_output=True, text=True
+    )
+    assert tests.returncode == 0, tests.stdout
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["gs"], "taken"),
+        (["a_b"], "not a scheme"),
+        (["posix"], "modfs_posix is installed"),
+        (["acme", "."], "not empty"),
+    ],
+)
+def test_new_plugin_refuses_and_writes_nothing(run_modfs, tmp_path, args, cause):
+    (tmp_path / "README.md").write_text("mine")
+    result = run_modfs("new-plugin", *args, cwd=tmp_path)
+    assert (result.returncode, cause in result.stderr) == (1, True)
+    assert os.listdir(tmp_path) == ["README.md"]
+
+
+def test_plugins_gives_the_reason_for_each_that_failed(run_modfs, tmp_path):
+    (tmp_path / "broken.py").write_text("import not_installed")
+    (info := tmp_path / "acme-1.0.dist-info").mkdir()
+    (info / "entry_points.txt").write_text("[modfs.filesystems]\nacme = broken\nfile = broken\n")
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    result = run_modfs("plugins", "--json", "--plugin", "gone.py", env=environment)
+    rows = {(row["scheme"], row["origin"].split()[0]): row for row in json.loads(result.stdout)}
+    assert "not_installed" in rows["acme", "broken"]["error"]
+    assert "taken by plugin modfs_posix" in rows["file", "broken"]["error"]
+    assert "neither a Python file" in rows[None, "gone.py"]["error"]
+    assert "MEMORY_MAP" in rows["file", "modfs_posix"]["capabilities"]
+    assert "not loaded: plugin broken failed" in run_modfs("plugins", env=environment).stdout
