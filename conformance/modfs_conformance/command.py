@@ -1,0 +1,136 @@
+"""The `modfs conformance` command. Importing this needs neither pytest nor Hypothesis."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import operator
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+import modfs
+from modfs import Capability
+from modfs.cli.common import URI, Command
+
+__all__ = ["conformance"]
+
+_REPORT_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+
+
+class _Conformance(Command):
+    """Settles the plugins and the roots first, since options belong to their schemes."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        for module in "pytest", "hypothesis":
+            if importlib.util.find_spec(module) is None:
+                raise click.ClickException(
+                    f"the conformance suite needs {module}: pip install 'modfs[conformance]'"
+                )
+        for stop in signal.SIGTERM, signal.SIGHUP:  # These clean up, as Ctrl-C does.
+            if signal.getsignal(stop) is signal.SIG_DFL:
+                signal.signal(stop, signal.default_int_handler)
+        loaded = [name for path in ctx.params.pop("plugins") for name in modfs.load_plugin(path)]
+        if loaded and not ctx.params["roots"]:
+            # Testing the bundled schemes instead would look like a pass for the plugin.
+            raise click.UsageError(f"Name a root to test, such as {loaded[0]}://...", ctx)
+        ctx.params["roots"] = ctx.params["roots"] or ctx.with_resource(_bundled_roots())
+        return super().invoke(ctx)
+
+
+@contextlib.contextmanager
+def _bundled_roots() -> Iterator[list[str]]:
+    from modfs_gcs.server import Server
+
+    with Server(["conformance"]) as server, tempfile.TemporaryDirectory() as directory:
+        os.environ["STORAGE_EMULATOR_HOST"] = server.url
+        os.environ.pop("MODFS_GS_ENDPOINT", None)  # It would outrank the local server.
+        yield [directory, f"file://{directory}", "memory://conformance", "gs://conformance"]
+
+
+@click.command("conformance", cls=_Conformance)
+@click.argument("roots", metavar="[ROOT_URI]...", type=URI, nargs=-1)
+@click.option(
+    "--plugin", "plugins", metavar="PATH", multiple=True, help="Load a plugin first. Repeatable."
+)
+@click.option(
+    "--require",
+    type=click.Choice(Capability, case_sensitive=False),
+    metavar="CAPABILITY",
+    multiple=True,
+    help="Fail unless this is declared, such as ATOMIC_REPLACE. Repeatable.",
+)
+@click.option(
+    "-k",
+    "keyword",
+    metavar="EXPRESSION",
+    default="",
+    help="Run only the areas and checks whose names match, such as 'glob or listing'.",
+)
+@click.option("-x", "--exitfirst", is_flag=True, help="Stop at the first failure.")
+@click.option("--seed", default=0, show_default=True, help="Choose the random call sequences.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    metavar="SECONDS",
+    default=60,
+    show_default=True,
+    help="Fail a check that takes longer.",
+)
+@click.option("--json", "json_file", type=_REPORT_FILE, help="Write the report as JSON too.")
+@click.option("--junit-xml", type=_REPORT_FILE, help="Write the report as JUnit XML too.")
+def conformance(
+    roots: list[str],
+    require: tuple[Capability, ...],
+    keyword: str,
+    exitfirst: bool,
+    seed: int,
+    timeout: float,
+    json_file: Path | None,
+    junit_xml: Path | None,
+) -> None:
+    """Test filesystems against the contract.
+
+    Works in a fresh directory below each ROOT_URI, and deletes it afterwards. A read-only plugin
+    is tested against the tree at ROOT_URI. With no argument, tests every bundled scheme, gs:// on
+    a local server.
+
+    \b
+    Examples:
+      modfs conformance /mnt/shared gs://bucket/tmp
+      modfs conformance --plugin ./mine.py mine://host/ -k glob
+    """
+    from modfs_conformance import report, runner, terminal
+    from modfs_conformance.results import NONE, Outcome
+    from modfs_conformance.store import Store
+
+    files = {json_file: report.as_json, junit_xml: report.as_junit_xml}
+    for path in filter(None, files):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("")  # A bad path fails now, and no earlier pass outlives a broken run.
+
+    required = functools.reduce(operator.or_, require, NONE)
+    settings = runner.Settings(timeout, keyword.strip(), required, exitfirst)
+    started = time.monotonic()
+    reports = []
+    failed = False
+    for target in [Store(root, seed) for root in roots]:
+        with terminal.progress_bar(target.label) as progress:
+            reports.append(runner.examine(target, settings, progress))
+        failed |= bool(reports[-1].having(Outcome.FAILED))
+        if failed and exitfirst:
+            break
+
+    for file, render in files.items():
+        if file:
+            file.write_text(render(reports), "utf-8")
+    terminal.show(reports, seed, time.monotonic() - started)
+    if failed:
+        raise click.exceptions.Exit(1)

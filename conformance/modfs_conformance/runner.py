@@ -1,0 +1,136 @@
+"""Taking one target through the checks."""
+
+from __future__ import annotations
+
+import re
+import time
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, Self
+
+from modfs import Capability
+from modfs.errors import InvalidArgument
+from modfs_conformance.results import NONE, Check, Outcome, Report, Result, names
+from modfs_conformance.session import Plan
+from modfs_conformance.worker import Worker
+
+_LEAST_SECONDS_FOR_HOUSEKEEPING = 15
+_PREPARE = Check("run", "root", "The root is a directory that can be reached and worked in.")
+_CLEAN_UP = Check("run", "clean_up", "The suite's working directory can be deleted.")
+
+
+class Target(Protocol):
+    """What is tested. It pickles, and its pytest fixtures supply the checks' arguments."""
+
+    uri: str
+    scheme: str
+    label: str
+    workspace: str
+    checks: str
+    """The package that holds its checks."""
+
+    def prepare(self) -> Capability: ...
+    def clean_up(self) -> None: ...
+    def verdict(self, report: Report, complete: bool) -> str: ...
+
+
+class Settings(NamedTuple):
+    timeout: float
+    keyword: str = ""
+    required: Capability = NONE
+    stop_at_failure: bool = False
+
+
+class Harness:
+    """A target and the worker that tests it. Leaving the block cleans up, whatever the reason."""
+
+    def __init__(self, target: Target, timeout: float, keyword: str = "") -> None:
+        self._target = target
+        self._timeout = timeout
+        self._worker = Worker(Plan(target.checks, keyword, target))
+        self._dirty = False
+        self.capabilities = NONE
+
+    def checks(self) -> list[Check]:
+        return self._worker.checks()
+
+    def prepare(self) -> Result | None:
+        """Get the target ready, and return the failure if that cannot be done."""
+        self._dirty = True
+        reply = self._worker.ask(self._target.prepare, self._housekeeping_timeout)
+        if reply.failure:
+            self.clean_up()
+            return Result(_PREPARE, Outcome.FAILED, reply.failure.rstrip())
+        self.capabilities = reply.value
+        return None
+
+    def run(self, check: Check) -> Result:
+        if obstacle := check.obstacle(self.capabilities):
+            return Result(check, Outcome.NOT_APPLICABLE, obstacle)
+        self._worker.start()
+        started = time.monotonic()
+        failure = self._worker.ask(check, self._timeout).failure
+        seconds = time.monotonic() - started
+        detail = re.sub(rf"{re.escape(self._target.workspace)}/\w+", "ROOT", failure.rstrip())
+        return Result(check, Outcome.FAILED if failure else Outcome.PASSED, detail, seconds)
+
+    def clean_up(self) -> Result | None:
+        """Delete what the checks made, and return the failure if that cannot be done."""
+        reply = self._worker.ask(self._target.clean_up, self._housekeeping_timeout)
+        self._dirty = False
+        if reply.failure:
+            return Result(_CLEAN_UP, Outcome.FAILED, reply.failure + self._left_behind)
+        return None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._worker:
+            if self._dirty and self.clean_up():
+                warnings.warn(self._left_behind, stacklevel=2)
+
+    @property
+    def _housekeeping_timeout(self) -> float:
+        return max(self._timeout, _LEAST_SECONDS_FOR_HOUSEKEEPING)
+
+    @property
+    def _left_behind(self) -> str:
+        return f"{self._target.workspace} is left behind; delete it by hand."
+
+
+def examine(
+    target: Target, settings: Settings, progress: Callable[[Check, int, int], None]
+) -> Report:
+    """Run the checks on a target. `progress` is told of each, its place, and their number."""
+    report = Report(target.uri, target.scheme, target.label)
+    complete = not settings.keyword
+    with Harness(target, settings.timeout, settings.keyword) as harness:
+        checks = harness.checks()
+        if not checks:
+            raise InvalidArgument(f"-k {settings.keyword!r} matches no area and no check")
+        if failure := harness.prepare():
+            report.results.append(failure)
+            report.verdict = "not judged: the root could not be tested"
+            return report
+        report.capabilities = harness.capabilities
+        report.results += [_demand(one, report.capabilities) for one in settings.required]
+        for place, check in enumerate(checks):
+            if settings.stop_at_failure and report.having(Outcome.FAILED):
+                complete = False
+                break
+            progress(check, place, len(checks))
+            report.results.append(harness.run(check))
+        if failure := harness.clean_up():
+            report.results.append(failure)
+    report.verdict = target.verdict(report, complete)
+    return report
+
+
+def _demand(capability: Capability, declared: Capability) -> Result:
+    name = capability.name
+    check = Check("run", f"require[{name}]", f"The store declares {name}, as was required.")
+    if capability in declared:
+        return Result(check, Outcome.PASSED)
+    detail = f"{name} is not declared. The store has {', '.join(names(declared)) or 'none'}."
+    return Result(check, Outcome.FAILED, detail)

@@ -1,0 +1,61 @@
+"""The suite as part of a plugin author's own pytest run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import ClassVar
+
+import pytest
+
+from modfs_conformance.results import Check, Outcome, Result
+from modfs_conformance.runner import Harness
+from modfs_conformance.store import CHECKS, Store
+from modfs_conformance.worker import list_checks
+
+_all_checks = functools.cache(list_checks)
+
+
+class Suite:
+    """Subclass this and supply `root_uri`, and each check becomes one of your tests.
+
+    The checks run in a worker process, which has the plugins, options and environment that this
+    one has once `root_uri` is set up.
+    """
+
+    seed: ClassVar[int] = 0
+    """Chooses the random call sequences."""
+    timeout: ClassVar[float] = 60
+    """The seconds after which a check has hung."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def root_uri(cls) -> str:
+        """The directory to work below. For a read-only plugin, a tree with files in it."""
+        pytest.fail(f"{cls.__name__} must define the class-scoped fixture root_uri", pytrace=False)
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def _harness(cls, root_uri: str) -> Iterator[Harness]:
+        with Harness(Store(root_uri, cls.seed), cls.timeout) as harness:
+            _raise_for(harness.prepare())
+            yield harness
+            _raise_for(harness.clean_up())
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if metafunc.function is Suite.test_conforms:
+            metafunc.parametrize("check", _all_checks(CHECKS), ids=_test_id)
+
+    def test_conforms(self, _harness: Harness, check: Check) -> None:
+        _raise_for(_harness.run(check))
+
+
+def _test_id(check: Check) -> str:
+    return f"{check.area}-{check.name}"
+
+
+def _raise_for(result: Result | None) -> None:
+    if result and result.outcome is Outcome.NOT_APPLICABLE:
+        pytest.skip(result.detail)
+    if result and result.outcome is Outcome.FAILED:
+        pytest.fail(f"Rule: {result.check.rule}\n{result.detail}", pytrace=False)
