@@ -1,0 +1,121 @@
+"""Making calls overlap: in threads, and in forked children."""
+
+from __future__ import annotations
+
+import multiprocessing
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import modfs
+from modfs.errors import AlreadyExists
+
+_T = TypeVar("_T")
+
+MEETING_TIMEOUT = 1.0
+"""Racers wait no longer for one another, since a store may admit one writer at a time."""
+
+
+def at_once(count: int, function: Callable[[int], _T]) -> list[_T]:
+    """Return `function(0)`, `function(1)` and so on, called by threads that start together."""
+    start = threading.Barrier(count)
+
+    def run(number: int) -> _T:
+        start.wait()
+        return function(number)
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(run, range(count)))
+
+
+def watched(action: Callable[[], object], look: Callable[[], object]) -> None:
+    """Call `look` over and over while another thread runs `action`, and once more after."""
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(action)
+        while not running.done():
+            look()
+            time.sleep(0.0002)
+        running.result()
+    look()
+
+
+@contextmanager
+def slow_motion(calls: int = 300) -> Iterator[None]:
+    """Pause this thread before each of its next function calls.
+
+    The gap between two steps that should be one is often a microsecond. This makes it wide enough
+    that a rival falls into it nearly every time, and changes nothing for code that has no gap.
+    """
+
+    def pause(frame: object, event: str, argument: object) -> None:
+        nonlocal calls
+        if calls and event in ("call", "c_call"):
+            calls -= 1
+            time.sleep(0.0005)
+
+    previous = sys.getprofile()
+    sys.setprofile(pause)
+    try:
+        yield
+    finally:
+        sys.setprofile(previous)
+
+
+def try_to_create(uri: str, data: bytes, meet: Callable[[], object]) -> bool:
+    """Create a file, meeting the rivals just before the commit. Return whether this one won."""
+    try:
+        file = modfs.open(uri, "xb")
+    except AlreadyExists:
+        meet()
+        return False
+    try:
+        file.write(data)
+        meet()
+        with slow_motion():
+            file.close()
+    except AlreadyExists:
+        file.close()
+        return False
+    return True
+
+
+@contextmanager
+def forked(function: Callable[[], _T]) -> Iterator[Callable[[], _T]]:
+    """Call `function` in a forked child, and yield a function that waits for its outcome."""
+    context = multiprocessing.get_context("fork")
+    results, sender = context.Pipe(duplex=False)
+
+    def run() -> None:
+        try:
+            sender.send((True, function()))
+        except Exception as error:
+            error.add_note(f"In the forked child:\n{traceback.format_exc()}")
+            sender.send((False, error))
+
+    def result() -> Any:
+        try:
+            succeeded, value = results.recv()
+        except EOFError:
+            raise ChildProcessError("the forked child died") from None
+        child.join(MEETING_TIMEOUT)
+        if not succeeded:
+            raise value
+        return value
+
+    child = context.Process(target=run)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Forking beside threads is the point.
+        child.start()
+    sender.close()
+    try:
+        yield result
+    finally:
+        child.kill()
+        child.join()
+        results.close()

@@ -1,0 +1,380 @@
+"""Copying, renaming and moving, within a store and between it and the local disk."""
+
+from __future__ import annotations
+
+import os
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+import modfs
+from modfs import Capability
+from modfs.abi import (
+    COPY_BUFFER_SIZE,
+    Entry,
+    FileStat,
+    FileSystem,
+    RandomAccessFile,
+    WriteMode,
+    WriteOptions,
+)
+from modfs.errors import (
+    Changed,
+    Error,
+    FailedPrecondition,
+    InvalidArgument,
+    IsADirectory,
+    NotADirectory,
+    NotFound,
+    Unavailable,
+)
+from modfs.files.location import locate
+from modfs_conformance.checks._trees import LONG, brief, files_in, noise, plant
+
+OLD, NEW = b"the old and longer content", b"new"
+TREE = {"a": b"1", "empty": b"", "run[1]/b": b"2", "run1/b": b"3", "run1/deep/c d": b"4"}
+
+each_direction = pytest.mark.parametrize("direction", ["within", "upload", "download"])
+each_file_call = pytest.mark.parametrize("call", ["copy", "rename", "move"])
+each_tree_call = pytest.mark.parametrize("call", ["copytree", "move"])
+
+
+class Cancelled(Exception):
+    """Raised from a progress callback."""
+
+
+def _ends(direction: str, root: str, scratch: Path) -> tuple[str, str]:
+    """Make a directory for sources and one for destinations."""
+    here = f"{scratch if direction == 'upload' else root}/from"
+    there = f"{scratch if direction == 'download' else root}/to"
+    modfs.mkdir(here)
+    modfs.mkdir(there)
+    return here, there
+
+
+@each_direction
+def test_copy_carries_every_byte(root: str, scratch: Path, direction: str) -> None:
+    """A copy of any size equals its source, and the source stays."""
+    here, there = _ends(direction, root, scratch)
+    sizes = 0, COPY_BUFFER_SIZE - 1, COPY_BUFFER_SIZE, COPY_BUFFER_SIZE + 1, LONG
+    files = {str(size): noise(size) for size in sizes}
+    plant(here, files)
+    for name in files:
+        modfs.copy(f"{here}/{name}", f"{there}/{name}")
+    expected = {name: brief(data) for name, data in files.items()}
+    assert files_in(there) == expected
+    assert files_in(here) == expected
+
+
+@each_direction
+def test_copy_leaves_no_old_tail(root: str, scratch: Path, direction: str) -> None:
+    """A short file copied over a long one replaces all of it."""
+    here, there = _ends(direction, root, scratch)
+    plant(here, {"short": NEW, "empty": b""})
+    plant(there, {"short": OLD, "empty": OLD})
+    for name in ("short", "empty"):
+        modfs.copy(f"{here}/{name}", f"{there}/{name}", durable=True)
+    assert files_in(there) == {"short": NEW, "empty": b""}
+
+
+def test_copy_is_independent_of_its_source(root: str) -> None:
+    """Changing or removing a source does nothing to its copy."""
+    modfs.write_bytes(f"{root}/source", OLD)
+    modfs.copy(f"{root}/source", f"{root}/copy")
+    mode = "ab" if Capability.APPEND in modfs.capabilities(root) else "wb"
+    with modfs.open(f"{root}/source", mode) as file:
+        file.write(NEW)
+    modfs.remove(f"{root}/source")
+    assert files_in(root) == {"copy": OLD}
+
+
+@each_direction
+def test_progress_adds_up_to_the_size(root: str, scratch: Path, direction: str) -> None:
+    """A copy's progress never goes back, and ends at the size of the file."""
+    here, there = _ends(direction, root, scratch)
+    modfs.write_bytes(f"{here}/file", noise(LONG))
+    reports: list[tuple[int, int]] = []
+    modfs.copy(f"{here}/file", f"{there}/file", progress=lambda *report: reports.append(report))
+    assert reports == sorted(reports)
+    assert reports[-1] == (LONG, LONG)
+
+
+def test_copy_keeps_neither_mode_nor_mtime(root: str, scratch: Path) -> None:
+    """A copy is a new file, with neither the permissions nor the age of its source."""
+    source = scratch / "source"
+    source.write_bytes(OLD)
+    source.chmod(0o500)
+    os.utime(source, (86400, 86400))
+    modfs.copy(source, f"{root}/copy")
+    assert modfs.stat(f"{root}/copy").mtime_ns != source.stat().st_mtime_ns
+    modfs.copy(f"{root}/copy", scratch / "back")
+    assert (scratch / "back").stat().st_mode & 0o111 == 0
+
+
+def test_copy_out_takes_constant_memory(root: str, scratch: Path) -> None:
+    """Copying a large file out of the store never holds the whole of it in memory."""
+    data = noise(16 << 20)
+    modfs.write_bytes(f"{root}/large", data)
+    modfs.flush_caches()
+    tracemalloc.start()
+    try:
+        modfs.copy(f"{root}/large", scratch / "large")
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert brief((scratch / "large").read_bytes()) == brief(data)
+    size = len(data)
+    assert peak_bytes < size
+
+
+@each_file_call
+def test_only_the_named_file_is_taken(root: str, call: str) -> None:
+    """The names in a copy, a rename or a move are neither patterns nor prefixes."""
+    neighbours = {"run1/a.txt": b"1", "run[1]/a.txt.bak": b"2", "run1/b.txt": b"3"}
+    plant(root, {"run[1]/a.txt": NEW, **neighbours})
+    getattr(modfs, call)(f"{root}/run[1]/a.txt", f"{root}/run[1]/b.txt")
+    source = {"run[1]/a.txt": NEW} if call == "copy" else {}
+    assert files_in(root) == {"run[1]/b.txt": NEW, **source, **neighbours}
+
+
+@each_file_call
+def test_onto_the_same_file_nothing_changes(root: str, scratch: Path, call: str) -> None:
+    """Copying, renaming or moving a file onto itself, by any spelling or link, changes nothing."""
+    uri = f"{root}/directory/file"
+    plant(root, {"directory/file": OLD})
+    steps = "/directory", "directory/.", "directory/../directory"
+    spellings = [uri, *(f"{root}/{step}/file" for step in steps)]
+    location = locate(uri)
+    scheme, authority = location.mount.key
+    spellings.append(f"{scheme.upper()}://{authority}{location.path}")
+    if scheme == "file":
+        (scratch / "link").symlink_to(location.path)
+        spellings += [location.path, str(scratch / "link")]
+    for spelling in spellings:
+        getattr(modfs, call)(uri, spelling)
+        getattr(modfs, call)(spelling, uri)
+        assert files_in(root) == {"directory/file": OLD}, spelling
+
+
+@each_file_call
+def test_twins_are_not_taken_for_one_file(root: str, call: str) -> None:
+    """Two files have two identities, even when they hold the same bytes."""
+    plant(root, {"one/file": OLD, "two/file": OLD})
+    first, second = modfs.stat(f"{root}/one/file"), modfs.stat(f"{root}/two/file")
+    assert first.identity is None or first.identity != second.identity
+    getattr(modfs, call)(f"{root}/one/file", f"{root}/two/file")
+    assert modfs.exists(f"{root}/one/file") == (call == "copy")
+
+
+@pytest.mark.parametrize("call", ["copy", "rename"])
+def test_source_behaves_as_a_read(root: str, call: str) -> None:
+    """A source that cannot be read raises what a read would, and the destination stays."""
+    files = {"file": NEW, "directory/inner": NEW, "destination": OLD}
+    plant(root, files)
+    flat = Capability.IMPLICIT_DIRECTORIES in modfs.capabilities(root)
+    below_file = NotFound if flat else NotADirectory
+    outcomes = {"missing": NotFound, "file/child": below_file, "directory": IsADirectory}
+    for name, expected in outcomes.items():
+        with pytest.raises(expected) as raised:
+            getattr(modfs, call)(f"{root}/{name}", f"{root}/destination")
+        assert raised.value.uri == f"{root}/{name}"
+    assert files_in(root) == files
+
+
+@each_file_call
+@pytest.mark.parametrize("name", ["missing/child", "file/child", "directory"])
+def test_destination_behaves_as_a_write(root: str, call: str, name: str) -> None:
+    """A destination has the outcome of a write, and a refusal leaves the source."""
+    files = {"source": NEW, "file": OLD, "directory/inner": OLD}
+    plant(root, files)
+    if Capability.IMPLICIT_DIRECTORIES in modfs.capabilities(root):
+        getattr(modfs, call)(f"{root}/source", f"{root}/{name}")
+        files[name] = NEW if call == "copy" else files.pop("source")
+    else:
+        refusals = {"missing/child": NotFound, "file/child": NotADirectory}
+        with pytest.raises(refusals.get(name, IsADirectory)):
+            getattr(modfs, call)(f"{root}/source", f"{root}/{name}")
+    assert files_in(root) == files
+
+
+@each_file_call
+def test_parents_are_made_on_request(root: str, call: str) -> None:
+    """With `parents=True`, the directories above a destination are made."""
+    modfs.write_bytes(f"{root}/source", NEW)
+    getattr(modfs, call)(f"{root}/source", f"{root}/a/b/file", parents=True, durable=True)
+    assert files_in(f"{root}/a") == {"b/file": NEW}
+
+
+@each_direction
+def test_cancelled_copy_leaves_old_or_new(root: str, scratch: Path, direction: str) -> None:
+    """An interrupted copy leaves its source, and its destination either as it was or whole."""
+    here, there = _ends(direction, root, scratch)
+    data = noise(LONG)
+    plant(here, {"file": data})
+    plant(there, {"file": OLD})
+
+    def cancel(done: int, total: int) -> None:
+        if done:
+            raise Cancelled
+
+    with pytest.raises(Cancelled):
+        modfs.copy(f"{here}/file", f"{there}/file", progress=cancel)
+    assert files_in(here) == {"file": brief(data)}
+    assert files_in(there) in ({"file": OLD}, {"file": brief(data)})
+
+
+class _HalfStore(FileSystem):
+    """A store of one file, which ends or fails half way to the size that it announced."""
+
+    def __init__(self, failure: Error | None) -> None:
+        super().__init__("half", "", None)
+        self._failure = failure
+
+    def stat(self, path: str) -> FileStat:
+        return FileStat(2 * LONG, 0, is_dir=False)
+
+    def list_dir(self, path: str) -> list[Entry]:
+        raise NotADirectory("not a directory")
+
+    def open_read(self, path: str) -> RandomAccessFile:
+        return _HalfReader(self.stat(path), self._failure)
+
+
+class _HalfReader(RandomAccessFile):
+    def __init__(self, stat: FileStat, failure: Error | None) -> None:
+        self.stat = stat
+        self._failure = failure
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        count = max(min(len(buffer), self.stat.size // 2 - offset), 0)
+        if count < len(buffer) and self._failure:
+            raise self._failure
+        buffer[:count] = bytes(count)
+        return count
+
+
+def _copy_half(uri: str, failure: Error | None) -> None:
+    target, options = locate(uri), WriteOptions(WriteMode.REPLACE, size_hint=2 * LONG)
+    source = _HalfStore(failure)
+    target.change(target.fs.copy_from, source, "/file", target.path, options, lambda count: None)
+
+
+def test_failed_copy_keeps_destination(root: str) -> None:
+    """When the source of `copy_from` fails half way, the error comes out and nothing changes."""
+    modfs.write_bytes(f"{root}/old", OLD)
+    for name in ("old", "new"):
+        with pytest.raises(Unavailable):
+            _copy_half(f"{root}/{name}", Unavailable("the source went away"))
+    assert files_in(root) == {"old": OLD}
+
+
+def test_shrinking_source_is_changed(root: str) -> None:
+    """When the source of `copy_from` ends early, that is `Changed` and nothing is published."""
+    modfs.write_bytes(f"{root}/file", OLD)
+    with pytest.raises(Changed):
+        _copy_half(f"{root}/file", None)
+    assert files_in(root) == {"file": OLD}
+
+
+def test_rename_replaces_the_destination(root: str) -> None:
+    """After a rename the old name is gone, and the new one holds the source's bytes alone."""
+    plant(root, {"from/file": NEW, "to/file": OLD})
+    modfs.rename(f"{root}/from/file", f"{root}/to/file")
+    assert files_in(root) == {"to/file": NEW}
+    assert not modfs.exists(f"{root}/from/file")
+
+
+def test_rename_across_filesystems_points_to_move(root: str) -> None:
+    """Renaming to another filesystem is `InvalidArgument`, names `move`, and changes nothing."""
+    other = f"memory://{os.urandom(8).hex()}/file"
+    modfs.write_bytes(f"{root}/file", OLD)
+    with pytest.raises(InvalidArgument, match="move"):
+        modfs.rename(f"{root}/file", other)
+    assert files_in(root) == {"file": OLD}
+    assert not modfs.exists(other)
+
+
+@each_direction
+def test_move_takes_a_file(root: str, scratch: Path, direction: str) -> None:
+    """A moved file replaces its destination, and its source is gone."""
+    here, there = _ends(direction, root, scratch)
+    plant(here, {"file": NEW})
+    plant(there, {"file": OLD})
+    modfs.move(f"{here}/file", f"{there}/file")
+    assert (files_in(here), files_in(there)) == ({}, {"file": NEW})
+
+
+def test_failed_move_keeps_its_source(root: str, scratch: Path) -> None:
+    """A move deletes no source until all of it has been copied."""
+    plant(f"{root}/tree", TREE)
+    (scratch / "tree/a").mkdir(parents=True)  # In the way of a file.
+    with pytest.raises(IsADirectory):
+        modfs.move(f"{root}/tree", scratch / "tree")
+    assert files_in(f"{root}/tree") == TREE
+
+
+@each_tree_call
+@each_direction
+def test_tree_arrives_whole(root: str, scratch: Path, direction: str, call: str) -> None:
+    """A tree arrives with every file and empty directory, and without its neighbours."""
+    here, there = _ends(direction, root, scratch)
+    neighbours = {"step10/a": OLD, "step1.txt": OLD}
+    source = {f"step1/{name}": data for name, data in TREE.items()}
+    plant(here, source | neighbours)
+    modfs.mkdir(f"{here}/step1/data")
+    getattr(modfs, call)(f"{here}/step1", f"{there}/tree")
+    assert files_in(f"{there}/tree") == TREE
+    assert modfs.listdir(f"{there}/tree/data") == []
+    assert files_in(here) == (neighbours if call == "move" else source | neighbours)
+    assert modfs.exists(f"{here}/step1") == (call == "copytree")
+
+
+@each_tree_call
+def test_tree_merges_into_a_directory(root: str, call: str) -> None:
+    """A tree replaces the files of the same names in its destination, and leaves the others."""
+    plant(root, {"from/sub/both": NEW, "to/sub/both": OLD, "to/sub/own": OLD})
+    getattr(modfs, call)(f"{root}/from", f"{root}/to")
+    assert files_in(f"{root}/to") == {"sub/both": NEW, "sub/own": OLD}
+
+
+@each_tree_call
+def test_tree_does_not_go_into_itself(root: str, call: str) -> None:
+    """A tree sent into itself is `InvalidArgument`; sent onto itself, it stays as it is."""
+    files = {"tree/a": OLD, "tree/sub/b": NEW}
+    plant(root, files)
+    for inside in ("tree/new", "tree/sub", "tree/./sub/new"):
+        with pytest.raises(InvalidArgument):
+            getattr(modfs, call)(f"{root}/tree", f"{root}/{inside}")
+    getattr(modfs, call)(f"{root}/tree", f"{root}/./tree")
+    assert files_in(root) == files
+    getattr(modfs, call)(f"{root}/tree", f"{root}/tree2")
+    assert files_in(f"{root}/tree2") == {"a": OLD, "sub/b": NEW}
+
+
+@each_direction
+def test_index_is_copied_last(root: str, scratch: Path, direction: str) -> None:
+    """An interrupted tree copy has not published `*.index.json` ahead of its neighbours."""
+    here, there = _ends(direction, root, scratch)
+    plant(here, {"a.index.json": NEW, "shard": noise(LONG), "z.index.json": NEW})
+    plant(there, {"a.index.json": OLD})
+
+    def cancel(done: int, total: int) -> None:
+        if done > 2 * len(NEW):
+            raise Cancelled
+
+    with pytest.raises(Cancelled):
+        modfs.copytree(here, there, progress=cancel)
+    indexes = {name: data for name, data in files_in(there).items() if name != "shard"}
+    assert indexes == {"a.index.json": OLD}
+
+
+def test_tree_copy_follows_only_links_to_files(root: str, scratch: Path) -> None:
+    """A link to a file is copied as that file; any other is an error, and holds back the index."""
+    plant(str(scratch), {"outside/file": OLD, "tree/plain": NEW, "tree/a.index.json": NEW})
+    (scratch / "tree/to-file").symlink_to(scratch / "outside/file")
+    (scratch / "tree/to-directory").symlink_to(scratch / "outside")
+    (scratch / "tree/to-nothing").symlink_to(scratch / "missing")
+    with pytest.raises(FailedPrecondition, match="link"):
+        modfs.copytree(scratch / "tree", f"{root}/tree")
+    assert files_in(f"{root}/tree") == {"plain": NEW, "to-file": OLD}
