@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from modfs.abi import (
+    COPY_BUFFER_SIZE,
     Capability,
     Entry,
     FileStat,
@@ -89,7 +90,13 @@ class PosixFileSystem(FileSystem):
                 return b""
             with open(reader.fd, "rb", closefd=False) as file:
                 file.seek(offset)
-                return file.read(min(length, size - offset) if size and length else length)
+                if size or length is None:
+                    return file.read(length and min(length, size - offset))
+                # No size bounds the length, and `read` allocates all that it is asked for.
+                data = bytearray()
+                while piece := file.read(min(length - len(data), COPY_BUFFER_SIZE)):
+                    data += piece
+                return bytes(data)
 
     def open_region(self, path: str, copy_on_write: bool) -> memoryview:
         import mmap
