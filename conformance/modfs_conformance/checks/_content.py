@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import random
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-import pytest
 
 import modfs
 from modfs import Capability
@@ -31,7 +28,8 @@ def assert_same(seen: bytes, expected: bytes, what: str = "the file") -> None:
     """Compare contents of any size, and say where they part."""
     __tracebackhide__ = True
     if seen != expected:
-        at = len(os.path.commonprefix([seen, expected]))
+        common = min(len(seen), len(expected))
+        at = next((at for at in range(common) if seen[at] != expected[at]), common)
         raise AssertionError(
             f"{what} differs from offset {at}\n"
             f"expected {len(expected):,} bytes, with {expected[at : at + 24]!r} there\n"
@@ -46,10 +44,12 @@ def refused(kind: type[modfs.Error], uri: str | None = None) -> Iterator[None]:
     try:
         yield
     except modfs.Error as error:
-        assert type(error) is kind, f"expected {kind.__name__}, seen {error!r}"
-        assert uri in (None, error.uri), f"expected an error naming {uri}, seen {error.uri}"
+        if type(error) is not kind:
+            raise AssertionError(f"expected {kind.__name__}, seen {error!r}") from error
+        if uri not in (None, error.uri):
+            raise AssertionError(f"expected an error naming {uri}, seen {error.uri}") from error
     else:
-        pytest.fail(f"expected {kind.__name__}, seen success")
+        raise AssertionError(f"expected {kind.__name__}, seen success")
 
 
 def is_flat(uri: str) -> bool:
