@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-import random
 from collections.abc import Mapping
 
 import modfs
 from modfs.abi import COPY_BUFFER_SIZE
+from modfs_conformance.checks._content import files_below
 
 LONG = 2 * COPY_BUFFER_SIZE + 17
 """A size that no buffer swallows whole."""
-
-
-def noise(size: int, seed: int = 0) -> bytes:
-    """Return bytes that do not repeat, so that a misplaced run shows."""
-    return random.Random(seed).randbytes(size)
 
 
 def brief(data: bytes) -> bytes | str:
@@ -32,5 +27,4 @@ def plant(top: str, files: Mapping[str, bytes]) -> None:
 
 def files_in(top: str) -> dict[str, bytes | str]:
     """Return the content of each file below `top`, in brief, by relative name."""
-    uris = [f"{directory}/{name}" for directory, _, names in modfs.walk(top) for name in names]
-    return {uri.removeprefix(f"{top}/"): brief(modfs.read_bytes(uri)) for uri in uris}
+    return {name: brief(data) for name, data in files_below(top).items()}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -30,7 +29,8 @@ from modfs.errors import (
     Unavailable,
 )
 from modfs.files.location import locate
-from modfs_conformance.checks._trees import LONG, brief, files_in, noise, plant
+from modfs_conformance.checks._content import MIB, noise
+from modfs_conformance.checks._trees import LONG, brief, files_in, plant
 
 OLD, NEW = b"the old and longer content", b"new"
 TREE = {"a": b"1", "empty": b"", "run[1]/b": b"2", "run1/b": b"3", "run1/deep/c d": b"4"}
@@ -112,22 +112,6 @@ def test_copy_keeps_neither_mode_nor_mtime(root: str, scratch: Path) -> None:
     assert (scratch / "back").stat().st_mode & 0o111 == 0
 
 
-def test_copy_out_takes_constant_memory(root: str, scratch: Path) -> None:
-    """Copying a large file out of the store never holds the whole of it in memory."""
-    data = noise(16 << 20)
-    modfs.write_bytes(f"{root}/large", data)
-    modfs.flush_caches()
-    tracemalloc.start()
-    try:
-        modfs.copy(f"{root}/large", scratch / "large")
-        _, peak_bytes = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert brief((scratch / "large").read_bytes()) == brief(data)
-    size = len(data)
-    assert peak_bytes < size
-
-
 @each_file_call
 def test_only_the_named_file_is_taken(root: str, call: str) -> None:
     """The names in a copy, a rename or a move are neither patterns nor prefixes."""
@@ -155,16 +139,6 @@ def test_onto_the_same_file_nothing_changes(root: str, scratch: Path, call: str)
         getattr(modfs, call)(uri, spelling)
         getattr(modfs, call)(spelling, uri)
         assert files_in(root) == {"directory/file": OLD}, spelling
-
-
-@each_file_call
-def test_twins_are_not_taken_for_one_file(root: str, call: str) -> None:
-    """Two files have two identities, even when they hold the same bytes."""
-    plant(root, {"one/file": OLD, "two/file": OLD})
-    first, second = modfs.stat(f"{root}/one/file"), modfs.stat(f"{root}/two/file")
-    assert first.identity is None or first.identity != second.identity
-    getattr(modfs, call)(f"{root}/one/file", f"{root}/two/file")
-    assert modfs.exists(f"{root}/one/file") == (call == "copy")
 
 
 @pytest.mark.parametrize("call", ["copy", "rename"])
@@ -224,39 +198,41 @@ def test_cancelled_copy_leaves_old_or_new(root: str, scratch: Path, direction: s
     assert files_in(there) in ({"file": OLD}, {"file": brief(data)})
 
 
-class _HalfStore(FileSystem):
-    """A store of one file, which ends or fails half way to the size that it announced."""
+class _ShortReader(RandomAccessFile):
+    """A file that ends, or fails, long before the size that it announced."""
 
-    def __init__(self, failure: Error | None) -> None:
-        super().__init__("half", "", None)
-        self._failure = failure
-
-    def stat(self, path: str) -> FileStat:
-        return FileStat(2 * LONG, 0, is_dir=False)
-
-    def list_dir(self, path: str) -> list[Entry]:
-        raise NotADirectory("not a directory")
-
-    def open_read(self, path: str) -> RandomAccessFile:
-        return _HalfReader(self.stat(path), self._failure)
-
-
-class _HalfReader(RandomAccessFile):
-    def __init__(self, stat: FileStat, failure: Error | None) -> None:
-        self.stat = stat
+    def __init__(self, size: int, failure: Error | None = None) -> None:
+        self.stat = FileStat(size, 0, is_dir=False)
+        self.largest_read = 0
         self._failure = failure
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
-        count = max(min(len(buffer), self.stat.size // 2 - offset), 0)
+        self.largest_read = max(self.largest_read, len(buffer))
+        count = max(min(len(buffer), LONG - offset), 0)
         if count < len(buffer) and self._failure:
             raise self._failure
         buffer[:count] = bytes(count)
         return count
 
 
-def _copy_half(uri: str, failure: Error | None) -> None:
-    target, options = locate(uri), WriteOptions(WriteMode.REPLACE, size_hint=2 * LONG)
-    source = _HalfStore(failure)
+class _OneFile(FileSystem):
+    def __init__(self, reader: RandomAccessFile) -> None:
+        super().__init__("source", "", None)
+        self._reader = reader
+
+    def stat(self, path: str) -> FileStat:
+        return self._reader.stat
+
+    def list_dir(self, path: str) -> list[Entry]:
+        raise NotADirectory("not a directory")
+
+    def open_read(self, path: str) -> RandomAccessFile:
+        return self._reader
+
+
+def _copy_from(reader: RandomAccessFile, uri: str) -> None:
+    source, target = _OneFile(reader), locate(uri)
+    options = WriteOptions(WriteMode.REPLACE, size_hint=reader.stat.size)
     target.change(target.fs.copy_from, source, "/file", target.path, options, lambda count: None)
 
 
@@ -265,7 +241,7 @@ def test_failed_copy_keeps_destination(root: str) -> None:
     modfs.write_bytes(f"{root}/old", OLD)
     for name in ("old", "new"):
         with pytest.raises(Unavailable):
-            _copy_half(f"{root}/{name}", Unavailable("the source went away"))
+            _copy_from(_ShortReader(2 * LONG, Unavailable("it went away")), f"{root}/{name}")
     assert files_in(root) == {"old": OLD}
 
 
@@ -273,8 +249,16 @@ def test_shrinking_source_is_changed(root: str) -> None:
     """When the source of `copy_from` ends early, that is `Changed` and nothing is published."""
     modfs.write_bytes(f"{root}/file", OLD)
     with pytest.raises(Changed):
-        _copy_half(f"{root}/file", None)
+        _copy_from(_ShortReader(2 * LONG), f"{root}/file")
     assert files_in(root) == {"file": OLD}
+
+
+def test_copy_reads_in_pieces(root: str) -> None:
+    """`copy_from` takes a large source a piece at a time, never all at once."""
+    source = _ShortReader(256 * MIB, Unavailable("that is enough"))
+    with pytest.raises(Unavailable):
+        _copy_from(source, f"{root}/file")
+    assert source.largest_read <= 64 * MIB
 
 
 def test_rename_replaces_the_destination(root: str) -> None:

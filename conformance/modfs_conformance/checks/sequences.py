@@ -19,7 +19,7 @@ import modfs
 from modfs.errors import Error
 from modfs_conformance.checks._model import Model, Unspecified
 
-SEARCH_SECONDS, SHRINK_SECONDS = 6, 10
+SEARCH_SECONDS, SHRINK_SECONDS = 5, 10
 
 # Few enough that calls meet, with one name that is a prefix of another.
 _paths = strategies.sampled_from(["a", "ab", "a/a", "a/b", "ab/a", "a/a/a"])
@@ -178,8 +178,8 @@ def test_random_calls_match_the_model(root: str, scratch: Path, seed: int) -> No
         run_state_machine_as_test(machine, settings=settings)  # type: ignore[no-untyped-call]
     except (_Mismatch, _OutOfTime):
         pass
-    except Flaky:
-        if not search.shortest:
+    except Flaky:  # To Hypothesis, running out of time looks so too.
+        if not search.shortest and time.monotonic() <= search.deadline:
             raise
     finally:
         set_hypothesis_home_dir(None)

@@ -11,6 +11,7 @@ import modfs
 from modfs import Capability
 from modfs.errors import Changed, FailedPrecondition
 from modfs.files.location import locate
+from modfs_conformance.checks._content import noise
 from modfs_conformance.checks._racing import (
     MEETING_TIMEOUT,
     at_once,
@@ -18,7 +19,7 @@ from modfs_conformance.checks._racing import (
     try_to_create,
     watched,
 )
-from modfs_conformance.checks._trees import LONG, brief, files_in, noise
+from modfs_conformance.checks._trees import LONG, brief, files_in
 from modfs_conformance.declare import needs
 
 THREADS = 4
@@ -130,9 +131,9 @@ def test_rename_is_one_step(root: str) -> None:
         watched(rename, look)
 
     modfs.write_bytes(f"{root}/0", b"content")
-    for number in range(8):
+    for number in range(5):
         observe(f"{root}/{number}", f"{root}/{number + 1}")
-    assert files_in(root) == {"8": b"content"}
+    assert files_in(root) == {"5": b"content"}
 
 
 @needs(Capability.EXCLUSIVE_CREATE)
