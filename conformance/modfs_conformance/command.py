@@ -118,10 +118,14 @@ def conformance(
 
     required = functools.reduce(operator.or_, require, NONE)
     settings = runner.Settings(timeout, keyword.strip(), required, exitfirst)
+    targets = [Store(root, seed) for root in roots]
+    if len({target.label for target in targets}) < len(targets):
+        for target in targets:
+            target.label = target.uri
     started = time.monotonic()
     reports = []
     failed = False
-    for target in [Store(root, seed) for root in roots]:
+    for target in targets:
         with terminal.progress_bar(target.label) as progress:
             reports.append(runner.examine(target, settings, progress))
         failed |= bool(reports[-1].having(Outcome.FAILED))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import os
 import reprlib
 import textwrap
@@ -51,12 +53,13 @@ def inequality(seen: Any, expected: Any) -> list[str]:
     if type(seen) is not type(expected):
         return lines
     if isinstance(seen, bytes):
-        at = len(os.path.commonprefix([seen, expected]))
+        at = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, seen, expected)))
         lines.append(f"they differ from byte {at:,} on")
     elif isinstance(seen, list | set | dict):
         ours, theirs = (x.items() if isinstance(x, dict) else x for x in (seen, expected))
         for word, these, those in ("missing:", theirs, ours), ("extra:", ours, theirs):
-            if odd := [item for item in these if item not in those]:
+            present = set(map(repr, those))
+            if odd := [item for item in these if repr(item) not in present]:
                 lines.append(f"{word:9} {brief(odd)}" + (f" ({len(odd)})" if len(odd) > 8 else ""))
     return lines
 

@@ -36,7 +36,7 @@ class Suite:
 
     @pytest.fixture(scope="class")
     @classmethod
-    def _harness(cls, root_uri: str) -> Iterator[Harness]:
+    def modfs_harness(cls, root_uri: str) -> Iterator[Harness]:
         with Harness(Store(root_uri, cls.seed), cls.timeout) as harness:
             _raise_for(harness.prepare())
             yield harness
@@ -46,8 +46,8 @@ class Suite:
         if metafunc.function is Suite.test_conforms:
             metafunc.parametrize("check", _all_checks(CHECKS), ids=_test_id)
 
-    def test_conforms(self, _harness: Harness, check: Check) -> None:
-        _raise_for(_harness.run(check))
+    def test_conforms(self, modfs_harness: Harness, check: Check) -> None:
+        _raise_for(modfs_harness.run(check))
 
 
 def _test_id(check: Check) -> str:

@@ -77,7 +77,7 @@ def _show_failures(console: Console, report: Report) -> None:
 def _table(reports: Sequence[Report]) -> Table:
     table = Table("area", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for report in reports:
-        table.add_column(report.label)
+        table.add_column(printable(report.label), overflow="fold")
     for area in sorted({result.check.area for report in reports for result in report.results}):
         table.add_row(area, *(_cell(report, area) for report in reports))
     return table
@@ -90,11 +90,11 @@ def _cell(report: Report, area: str) -> Text:
         return Text(f"{failed} of {passed + failed} FAILED", "bold red")
     if passed:
         return Text(f"{passed} passed", "green")
-    return Text("n/a" if counts else "not run", "dim")
+    return Text("n/a" if counts else "-", "dim")
 
 
 def _show_verdict(console: Console, report: Report) -> None:
-    console.print(f"\n{report.label}  {printable(report.root)}", style="bold", soft_wrap=True)
+    console.print(f"\n{printable(report.root)}", style="bold", soft_wrap=True)
     facts = Table.grid(padding=(0, 2))
     if report.capabilities:
         facts.add_row("Declares", ", ".join(names(report.capabilities)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
+import re
 import signal
 import tempfile
 import time
@@ -26,6 +27,12 @@ _SECONDS_TO_START = 120
 _SECONDS_TO_DUMP_STACKS = 0.3
 _POLL_SECONDS = 0.05
 _OUTPUT_LINES_SHOWN = 20
+_HARNESS_FRAME = re.compile(
+    r'^(  File "(<string>|.*/(_pytest|pluggy|multiprocessing)/.*|.*/(threading|selectors)\.py'
+    r'|.*/modfs_conformance/(session|journal)\.py)"|Extension modules:).*\n',
+    re.MULTILINE,
+)
+_IDLE_THREAD = re.compile(r"^Thread 0x.*\n(?!  File)", re.MULTILINE)
 
 
 class Worker:
@@ -129,13 +136,8 @@ class Worker:
     def _output(self) -> list[str]:
         """Return the last lines that the process printed, without the harness's own frames."""
         text = (self._directory / session.OUTPUT).read_text("utf-8", "replace")
-        noise = "/_pytest/", "/pluggy/", "/multiprocessing/", "/threading.py", "<string>"
-        noise_of_ours = "/session.py", "/journal.py", "Extension modules:"
-        lines = [
-            line
-            for line in text.splitlines()
-            if line and not any(part in line for part in (*noise, *noise_of_ours))
-        ]
+        text = _IDLE_THREAD.sub("", _HARNESS_FRAME.sub("", text))
+        lines = [line for line in text.splitlines() if line]
         return lines[-_OUTPUT_LINES_SHOWN:]
 
 

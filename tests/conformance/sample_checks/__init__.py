@@ -1,0 +1,1 @@
+"""Checks that go wrong in every way, to test the harness itself."""
