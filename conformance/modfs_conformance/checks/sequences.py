@@ -170,12 +170,13 @@ def test_random_calls_match_the_model(root: str, scratch: Path, seed: int) -> No
     )
 
     @hypothesis.seed(seed)
-    def machine() -> _Machine:
-        return _Machine(search)
+    class Machine(_Machine):
+        def __init__(self) -> None:
+            super().__init__(search)
 
     set_hypothesis_home_dir(scratch)  # Its caches would land in the user's directory.
     try:
-        run_state_machine_as_test(machine, settings=settings)  # type: ignore[no-untyped-call]
+        run_state_machine_as_test(Machine, settings=settings)
     except (_Mismatch, _OutOfTime):
         pass
     except Flaky:  # To Hypothesis, running out of time looks so too.
