@@ -111,6 +111,16 @@ def test_callers_buffer_is_not_kept(root: str) -> None:
     assert_same(modfs.read_bytes(uri), bytes(UNBUFFERED))
 
 
+@safety
+@pytest.mark.parametrize("hint", [0, UNBUFFERED - 1, 2 * UNBUFFERED], ids=["0", "low", "high"])
+def test_size_hint_may_be_wrong(root: str, hint: int) -> None:
+    """A file holds what was written, whatever `size_hint` had announced."""
+    uri, data = f"{root}/file", noise(UNBUFFERED)
+    with locate(uri).open_write(size_hint=hint) as file:
+        file.write(memoryview(data))
+    assert_same(modfs.read_bytes(uri), data)
+
+
 def test_any_buffer_is_written_as_its_bytes(root: str) -> None:
     """Typed and strided buffers are written as the bytes that they show."""
     for view in (memoryview(array.array("d", range(20_000))), memoryview(noise(100))[::3]):
