@@ -298,6 +298,19 @@ def test_failed_move_keeps_its_source(root: str, scratch: Path) -> None:
     assert files_in(f"{root}/tree") == TREE
 
 
+def test_move_spares_a_source_that_changed(root: str) -> None:
+    """A source that is replaced during a move is `Changed`, and is not deleted."""
+    modfs.write_bytes(f"{root}/file", OLD)
+
+    def replace(done: int, total: int) -> None:
+        if not done:
+            modfs.write_bytes(f"{root}/file", NEW)
+
+    with pytest.raises(Changed):
+        modfs.move(f"{root}/file", f"memory://{os.urandom(8).hex()}/file", progress=replace)
+    assert files_in(root) == {"file": NEW}
+
+
 @each_tree_call
 @each_direction
 def test_tree_arrives_whole(root: str, scratch: Path, direction: str, call: str) -> None:

@@ -24,6 +24,7 @@ SEARCH_SECONDS, SHRINK_SECONDS = 5, 10
 # Few enough that calls meet, with one name that is a prefix of another.
 _paths = strategies.sampled_from(["a", "ab", "a/a", "a/b", "ab/a", "a/a/a"])
 _contents = strategies.sampled_from([b"1", b"", b"2", b"345", b"67890"])
+_LIFE = [("write_bytes", b"12"), ("write", "ab", b"3"), ("write", "xb", b"4"), ("remove",)]
 
 
 def _write(uri: str, mode: str, data: bytes) -> None:
@@ -119,6 +120,12 @@ class _Machine(RuleBasedStateMachine):
     @rule(call=strategies.sampled_from(["copy", "rename"]), source=_paths, path=_paths)
     def transfer(self, call: str, source: str, path: str) -> None:
         self._change(call, [source, path])
+
+    @rule(path=_paths, order=strategies.permutations(_LIFE))
+    def dwell(self, path: str, order: list[tuple[Any, ...]]) -> None:
+        """Stay on one name: what a store wrongly remembers shows when a name is used again."""
+        for call, *rest in order:
+            self._change(call, [path], *rest)
 
     @rule(call=strategies.sampled_from(["size", "exists", "listdir", "read_bytes"]), path=_paths)
     def look(self, call: str, path: str) -> None:
