@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from itertools import islice
 
+from modfs.abi import WriteMode
 from modfs.errors import AlreadyExists, NotFound
 from tests.conformance.broken.sound import Disk, Flat, ReadOnly
 
@@ -59,7 +60,7 @@ class PrefixIsDirectory(Flat):
         return any(entry.name != stem for entry in self.list_objects(stem, shallow=True))
 
 
-class DeletesNeighbourByPrefix(Flat):
+class DeletesByPrefix(Flat):
     def delete_tree(self, path):
         super().delete_tree(path)
         for entry in list(self.list_objects(path[1:], shallow=False)):
@@ -93,7 +94,9 @@ class MkdirIgnoresExisting(Disk):
             super().create_dir(path)
 
 
-class HidesImplicitDirectories(Flat):
-    """A flat store that does not say that it is one."""
+class MarksEveryDirectory(Flat):
+    """Leaves a marker for each directory that it writes in, so that none ever vanishes."""
 
-    capabilities = Flat.capabilities & Disk.capabilities
+    def put(self, key, data, options):
+        super().put(key, data, options)
+        super().put(f"{key.rpartition('/')[0]}/", b"", options._replace(mode=WriteMode.REPLACE))

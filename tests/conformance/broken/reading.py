@@ -1,5 +1,6 @@
 """Defects in reading, mapping and describing files."""
 
+import functools
 import mmap
 import zlib
 from contextlib import closing
@@ -131,6 +132,12 @@ class RemembersAbsence(Disk):
     def open_write(self, path, options):
         self.missing.clear()
         return super().open_write(path, options)
+
+
+class KeepsOwnStatCache(Flat):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.stat = functools.cache(self.stat)
 
 
 class StrayKeyError(Flat):

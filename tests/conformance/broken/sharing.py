@@ -1,9 +1,9 @@
 """Defects that threads and processes reveal, and plugins that hang or crash."""
 
+import io
 import os
 import signal
 import threading
-import time
 
 from modfs.abi import Capability
 from modfs.errors import Unavailable
@@ -14,10 +14,13 @@ class SharesFilePosition(Flat):
     """Seeks, then reads."""
 
     class Reader(Reader):
+        def __init__(self, fs, path, file):
+            super().__init__(fs, path, file)
+            self.stream = io.BytesIO(fs.read_bytes(path, 0, None))
+
         def read_into(self, offset, buffer):
-            self.position = offset
-            time.sleep(0.0005)  # Any system call lets another thread in.
-            return super().read_into(self.position, buffer)
+            self.stream.seek(offset)
+            return self.stream.readinto(buffer)
 
 
 class BoundToOneThread(Flat):

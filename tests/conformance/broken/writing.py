@@ -2,10 +2,10 @@
 
 import os
 import shutil
-import time
+import threading
 from contextlib import suppress
 
-from modfs.abi import Capability, WriteMode, WriteOptions
+from modfs.abi import WriteMode, WriteOptions
 from modfs.errors import AlreadyExists, NotFound
 from tests.conformance.broken.sound import Disk, Flat, InPlace, Modest, Writer
 
@@ -97,8 +97,8 @@ class TellsLastWrite(Flat):
             return self.position
 
 
-class ReplacesInPlace(Modest):
-    capabilities = Modest.capabilities | Capability.ATOMIC_REPLACE
+class ReplacesInPlace(Disk):
+    Writer = InPlace
 
 
 class DeletesBeforeReplacing(Disk):
@@ -106,7 +106,6 @@ class DeletesBeforeReplacing(Disk):
         def commit(self):
             with suppress(NotFound):
                 self.fs.delete_file(self.path)
-            time.sleep(0.002)  # The round trip between the two requests.
             super().commit()
 
 
@@ -127,8 +126,28 @@ class CreateRaces(Disk):
         def commit(self):
             if self.exclusive and os.path.exists(self.path):
                 raise AlreadyExists("the file exists")
-            time.sleep(0.002)  # The round trip between the two requests.
             super().commit()
+
+
+class CreateLocksOneProcess(CreateRaces):
+    """Looks, then writes, under a lock that other processes know nothing of."""
+
+    class Writer(CreateRaces.Writer):
+        lock = threading.Lock()
+
+        def commit(self):
+            with self.lock:
+                super().commit()
+
+
+class FlipsBitWhenDurable(Flat):
+    """The defect is on a path that only careful callers take."""
+
+    def put(self, key, data, options):
+        data = bytearray(data)
+        if options.durable and data:
+            data[-1] ^= 1
+        super().put(key, data, options)
 
 
 class MakesParents(Disk):
@@ -164,6 +183,24 @@ class AppendKeepsAborted(Flat):
             self.file.commit()
 
 
+class AppendRevivesRemoved(Flat):
+    """A removal only hides the content, which the next append to that name builds on."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.hidden = {}
+
+    def delete_file(self, path):
+        self.hidden[path] = self.read_bytes(path, 0, None)
+        super().delete_file(path)
+
+    def open_append(self, path):
+        file = super().open_append(path)
+        if not file.tell():
+            file.write(self.hidden.pop(path, b""))
+        return file
+
+
 class CopyClearsDestination(Flat):
     def copy_from(self, source, source_path, path, options, progress):
         self.put(self.file_key(path), memoryview(b""), options)
@@ -182,6 +219,14 @@ class RenameKeepsSource(Flat):
         self.copy_from(self, source_path, path, REPLACE, lambda count: None)
 
 
+class RenameByPrefix(Flat):
+    def rename(self, source_path, path, durable):
+        super().rename(source_path, path, durable)
+        for entry in list(self.list_objects(source_path[1:], shallow=False)):
+            name = f"/{entry.name}"
+            super().rename(name, path + name.removeprefix(source_path), durable)
+
+
 class RenameRefusesToReplace(Disk):
     def rename(self, source_path, path, durable):
         if os.path.isfile(path):
@@ -192,7 +237,6 @@ class RenameRefusesToReplace(Disk):
 class RenameTakesTwoSteps(Disk):
     def rename(self, source_path, path, durable):
         self.copy_from(self, source_path, path, REPLACE, lambda count: None)
-        time.sleep(0.002)  # The round trip between the two requests.
         self.delete_file(source_path)
 
 

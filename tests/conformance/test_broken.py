@@ -1,0 +1,187 @@
+"""The suite bites: each broken plugin fails the check meant for it, and its sound base passes."""
+
+import functools
+import json
+import random
+
+import pytest
+
+from modfs_conformance.results import Outcome
+from modfs_conformance.runner import Harness
+from tests.conformance.broken import BROKEN, SOUND, scheme_of
+from tests.conformance.broken.bench import PLUGIN, MovableStore
+
+# By area: each plugin, and the check that is meant for it.
+MEANT = {
+    "writing": {
+        "publishes-on-abort": "abort_publishes_nothing[128KiB-replaced]",
+        "publishes-on-flush": "nothing_is_published_before_close[flush-new]",
+        "truncates-on-open": "exception_publishes_nothing[wb-replaced]",
+        "litters-on-abort": "abort_publishes_nothing[128KiB-new]",
+        "leaves-old-tail": "replacing_leaves_no_old_tail[3]",
+        "skips-empty-files": "every_byte_arrives[0]",
+        "keeps-callers-buffer": "callers_buffer_is_not_kept",
+        "drops-last-chunk": "every_byte_arrives[256KiB+1]",
+        "trusts-size-hint": "size_hint_may_be_wrong[high]",
+        "tells-last-write": "pieces_arrive_in_order_and_tell_counts_them[uneven]",
+        "translates-newlines": "text_is_utf8_unless_told_otherwise",
+        "shares-staging-name": "overlapping_writers_do_not_mix",
+        "version-is-size": "version_changes_with_the_content",
+    },
+    "appending": {
+        "append-tells-from-zero": "tell_counts_from_the_old_size",
+        "append-truncates": "appends_follow_the_old_content",
+        "append-ignores-flush": "flush_publishes_each_byte_once[flush]",
+        "append-keeps-aborted": "abort_keeps_what_was_flushed[131072]",
+    },
+    "reading": {
+        "takes-short-read-for-end": "read_is_short_only_at_the_end",
+        "range-end-is-inclusive": "range_gives_exactly_its_bytes",
+        "zero-length-means-all": "range_gives_exactly_its_bytes",
+        "pads-past-end": "length_past_the_end_is_out_of_range[10]",
+        "ignores-seek-back": "file_object_behaves_as_pythons_own",
+        "tears-reads": "pinned_reader_never_sees_the_replacement[same-size-while-reading]",
+        "maps-writable": "map_is_the_content_and_read_only[1]",
+        "maps-empty-files": "empty_file_cannot_be_mapped",
+        "copy-on-write-writes-through": "copy_on_write_map_never_changes_the_file",
+        "wrong-checksum": "stat_describes_the_content",
+        "identity-is-content": "different_files_have_different_identities",
+        "mtime-in-seconds": "mtime_is_in_nanoseconds_since_the_epoch",
+    },
+    "read_only": {
+        "reports-packed-size": "file_is_as_long_as_stat_says",
+        "ignores-offset": "ranges_agree_with_the_whole",
+        "lists-directories-as-files": "what_is_listed_is_found",
+    },
+    "listing": {
+        "drops-second-page": "listing_longer_than_a_page_is_whole",
+        "skips-key-between-pages": "listing_longer_than_a_page_is_whole",
+        "stale-listings": "listing_shows_each_change_at_once",
+        "hides-dot-files": "listing_holds_the_children_alone",
+        "walk-omits-empty-directories": "walk_goes_from_the_top_down",
+        "prefix-is-directory": "neighbours_with_a_common_prefix_are_not_listed",
+    },
+    "deleting": {
+        "deletes-by-prefix": "neighbours_with_a_common_prefix_are_spared[rmtree-directory]",
+        "rmtree-leaves-markers": "rmtree_takes_everything_below",
+        "rmdir-takes-contents": "rmdir_refuses_a_directory_with_anything_in_it[.hidden]",
+    },
+    "outcomes": {
+        "stray-key-error": "outcome[read_bytes-path-missing]",
+        "directory-reads-as-empty": "outcome[read_bytes-empty-directory]",
+        "lists-missing-as-empty": "outcome[listdir-path-missing]",
+        "remove-ignores-missing": "outcome[remove-path-missing]",
+        "mkdir-ignores-existing": "outcome[mkdir-empty-directory]",
+        "rename-keeps-source": "source_is_a_read[rename-file]",
+        "rename-refuses-to-replace": "destination_is_a_write[rename-file]",
+        "rename-moves-into-directory": "destination_is_a_write[rename-full-directory]",
+    },
+    "names": {
+        "decodes-percent": "each_name_is_its_own_file[percent]",
+        "cuts-at-query": "each_name_is_its_own_file[query]",
+        "normalises-unicode": "each_name_is_its_own_file[unicode-forms]",
+        "folds-case": "each_name_is_its_own_file[case]",
+        "strips-spaces": "each_name_is_its_own_file[space]",
+        "backslash-separates": "each_name_is_its_own_file[quotes]",
+        "keeps-dots": "spellings_of_a_path_mean_one_file[dir/sub/../file]",
+        "remove-expands-wildcards": "brackets_are_not_a_pattern",
+        "prefix-is-like-pattern": "each_name_is_its_own_directory[wildcards]",
+    },
+    "capabilities": {
+        "create-overwrites": "create_never_replaces[3]",
+        "makes-parents": "real_directories_are_never_implied",
+        "marks-every-directory": "implicit_directory_lasts_as_long_as_its_files",
+    },
+    "copying": {
+        "copy-clears-destination": "failed_copy_keeps_destination",
+        "copy-assumes-own-scheme": "copy_carries_every_byte[upload]",
+        "rename-by-prefix": "only_the_named_file_is_taken[rename]",
+    },
+    "threads": {
+        "shares-file-position": "one_reader_serves_many_threads",
+        "bound-to-one-thread": "threads_keep_to_their_own_files",
+        "replaces-in-place": "readers_never_see_part_of_a_replacement[write]",
+        "deletes-before-replacing": "readers_never_see_part_of_a_replacement[write]",
+        "rename-takes-two-steps": "rename_is_one_step",
+        "create-races": "one_racing_creator_wins",
+    },
+    "processes": {
+        "falsely-cross-process": "processes_see_each_others_commits",
+        "remembers-absence": "processes_see_each_others_commits",
+        "falsely-fork-safe": "forked_child_writes",
+        "create-locks-one-process": "one_racing_process_creates_the_file",
+        "killed-writer-leaves-part": "killed_writer_publishes_nothing",
+    },
+    "stat_cache": {"keeps-own-stat-cache": "lag_is_bounded_by_the_age"},
+    "checkpoints": {"flips-bit-when-durable": "round_trip"},
+    "sequences": {
+        "append-revives-removed": "random_calls_match_the_model",
+        "stale-after-rename": "random_calls_match_the_model",
+    },
+}
+CHECK_FOR = {
+    scheme: f"{area}::test_{name}" for area, row in MEANT.items() for scheme, name in row.items()
+}
+FATES = {"hangs": "It hung", "crashes": "The process crashed"}
+BASE_OF = {
+    scheme_of(cls): scheme_of(next(base for base in cls.__mro__ if base in SOUND)) for cls in BROKEN
+}
+BASE_OF["falsely-cross-process"] = "disk"  # Its own base makes no such claim, and is not checked.
+
+
+@pytest.fixture(scope="module")
+def run_check(tmp_path_factory):
+    tree = tmp_path_factory.mktemp("tree")  # Its content is for the read-only plugins.
+    (tree / "directory").mkdir()
+    for name in "file", "directory/file":
+        (tree / name).write_bytes(random.Random(name).randbytes(1000))
+    store = MovableStore(tree, seed=0)
+
+    with Harness(store, timeout=60) as harness:
+        checks = {check.id: check for check in harness.checks()}
+
+        @functools.cache
+        def run(scheme, check_id):
+            store.move_to(f"{scheme}://{tree}")
+            assert harness.prepare() is None
+            result = harness.run(checks[check_id])
+            harness.clean_up()
+            return result
+
+        yield run
+
+
+def test_every_broken_plugin_is_put_to_the_test():
+    assert sorted([*CHECK_FOR, *FATES]) == sorted(BASE_OF)
+
+
+@pytest.mark.parametrize("scheme", CHECK_FOR)
+def test_defect_fails_the_check_meant_for_it(run_check, scheme):
+    sound = run_check(BASE_OF[scheme], CHECK_FOR[scheme])
+    assert sound.outcome is Outcome.PASSED, sound.detail
+    broken = run_check(scheme, CHECK_FOR[scheme])
+    assert broken.outcome is Outcome.FAILED
+    for accident in "The set-up failed", *FATES.values():
+        assert accident not in broken.detail
+
+
+@pytest.mark.parametrize(("scheme", "fate"), FATES.items(), ids=FATES)
+def test_hang_or_crash_fails_that_check_alone(run_modfs, pytestconfig, tmp_path, scheme, fate):
+    renames, follows = "test_rename_works_whether_or_not", "test_implicit_directory_lasts"
+    result = run_modfs(
+        *("conformance", f"{scheme}:///", "--plugin", PLUGIN, "--timeout", 2),
+        *("-k", f"{renames} or {follows}", "--json", tmp_path / "report.json"),
+        cwd=pytestconfig.rootpath,
+    )
+    assert result.returncode == 1, result.stderr
+    (target,) = json.loads((tmp_path / "report.json").read_text())["targets"]
+    assert [check["outcome"] for check in target["checks"]] == ["failed", "passed"]
+    assert fate in target["checks"][0]["detail"]
+
+
+def test_failing_sequence_is_cut_to_the_calls_that_matter(run_check):
+    scheme = "append-revives-removed"
+    detail = run_check(scheme, CHECK_FOR[scheme]).detail
+    sequence = detail.partition("The shortest failing sequence")[2].partition("In the check")[0]
+    # A write, its removal, an append, and the read that shows it. Shrinking may stop a step short.
+    assert 4 <= sequence.count("modfs.") <= 5, sequence
