@@ -18,6 +18,7 @@ _BYTES_SHOWN = 40
 _LINE_LIMIT = 400
 _OURS = str(Path(__file__).parent) + os.sep
 _CORE = str(Path(modfs.__file__).parent) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
 class _Brief(reprlib.Repr):
@@ -98,10 +99,17 @@ def _clipped(line: str) -> str:
 
 
 def _below_the_core(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    """Keep what modfs called, leaving out what called modfs."""
+    """Keep the frames of the plugin that modfs called, without those of its libraries."""
     core = [at for at, frame in enumerate(frames) if frame.filename.startswith(_CORE)]
     below = frames[core[0] :] if core else []
-    return [frame for frame in below if not frame.filename.startswith((_CORE, _OURS, "<"))]
+    called = [
+        frame
+        for frame in below
+        if not frame.filename.startswith((_CORE, _OURS, "<"))
+        and os.path.dirname(frame.filename) != _STANDARD_LIBRARY
+    ]
+    home = os.path.dirname(called[0].filename) if called else ""
+    return [frame for frame in called if os.path.dirname(frame.filename) == home]
 
 
 def _places(frames: list[traceback.FrameSummary]) -> list[str]:

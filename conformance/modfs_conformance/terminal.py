@@ -12,6 +12,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from modfs import Capability
 from modfs.cli.common import printable
 from modfs_conformance.results import Check, Outcome, Report, Result, counted, names
 
@@ -98,10 +99,16 @@ def _show_verdict(console: Console, report: Report) -> None:
     facts = Table.grid(padding=(0, 2))
     if report.capabilities:
         facts.add_row("Declares", ", ".join(names(report.capabilities)))
-    reasons = Counter(result.detail for result in report.having(Outcome.NOT_APPLICABLE))
-    if reasons:
-        lines = [f"{reason} ({counted(count, 'check')})" for reason, count in reasons.most_common()]
-        facts.add_row("Not applicable", "\n".join(lines))
+    if unrun := [result.check for result in report.having(Outcome.NOT_APPLICABLE)]:
+        facts.add_row("Not applicable", _reasons(unrun, report.capabilities))
     style = "green" if report.verdict.startswith("safe") else "yellow"
     facts.add_row("Checkpoints", Text(report.verdict, style))
     console.print(Padding.indent(facts, 2))
+
+
+def _reasons(unrun: list[Check], declared: Capability) -> str:
+    reasons = Counter(
+        check.obstacle(declared) if check.needs & ~declared else "only for stores that declare less"
+        for check in unrun
+    )
+    return "\n".join(f"{counted(n, 'check')}: {reason}" for reason, n in reasons.most_common())
