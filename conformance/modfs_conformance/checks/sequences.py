@@ -121,10 +121,10 @@ class _Machine(RuleBasedStateMachine):
     def transfer(self, call: str, source: str, path: str) -> None:
         self._change(call, [source, path])
 
-    @rule(path=_paths, order=strategies.permutations(_LIFE))
-    def dwell(self, path: str, order: list[tuple[Any, ...]]) -> None:
+    @rule(path=_paths, calls=strategies.lists(strategies.sampled_from(_LIFE), max_size=10))
+    def dwell(self, path: str, calls: list[tuple[Any, ...]]) -> None:
         """Stay on one name: what a store wrongly remembers shows when a name is used again."""
-        for call, *rest in order:
+        for call, *rest in calls:
             self._change(call, [path], *rest)
 
     @rule(call=strategies.sampled_from(["size", "exists", "listdir", "read_bytes"]), path=_paths)
