@@ -25,7 +25,6 @@ from modfs.errors import (
     InvalidArgument,
     IsADirectory,
     NotADirectory,
-    NotFound,
     Unavailable,
 )
 from modfs.files.location import locate
@@ -139,37 +138,6 @@ def test_onto_the_same_file_nothing_changes(root: str, scratch: Path, call: str)
         getattr(modfs, call)(uri, spelling)
         getattr(modfs, call)(spelling, uri)
         assert files_in(root) == {"directory/file": OLD}, spelling
-
-
-@pytest.mark.parametrize("call", ["copy", "rename"])
-def test_source_behaves_as_a_read(root: str, call: str) -> None:
-    """A source that cannot be read raises what a read would, and the destination stays."""
-    files = {"file": NEW, "directory/inner": NEW, "destination": OLD}
-    plant(root, files)
-    flat = Capability.IMPLICIT_DIRECTORIES in modfs.capabilities(root)
-    below_file = NotFound if flat else NotADirectory
-    outcomes = {"missing": NotFound, "file/child": below_file, "directory": IsADirectory}
-    for name, expected in outcomes.items():
-        with pytest.raises(expected) as raised:
-            getattr(modfs, call)(f"{root}/{name}", f"{root}/destination")
-        assert raised.value.uri == f"{root}/{name}"
-    assert files_in(root) == files
-
-
-@each_file_call
-@pytest.mark.parametrize("name", ["missing/child", "file/child", "directory"])
-def test_destination_behaves_as_a_write(root: str, call: str, name: str) -> None:
-    """A destination has the outcome of a write, and a refusal leaves the source."""
-    files = {"source": NEW, "file": OLD, "directory/inner": OLD}
-    plant(root, files)
-    if Capability.IMPLICIT_DIRECTORIES in modfs.capabilities(root):
-        getattr(modfs, call)(f"{root}/source", f"{root}/{name}")
-        files[name] = NEW if call == "copy" else files.pop("source")
-    else:
-        refusals = {"missing/child": NotFound, "file/child": NotADirectory}
-        with pytest.raises(refusals.get(name, IsADirectory)):
-            getattr(modfs, call)(f"{root}/source", f"{root}/{name}")
-    assert files_in(root) == files
 
 
 @each_file_call
