@@ -15,7 +15,7 @@ demo: .venv-demo/.installed
 	@.venv-demo/bin/python examples/demo.py
 
 test: .venv/.installed
-	.venv/bin/python -m pytest
+	.venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadscope --durations 10
 
 test-large: .venv/.installed
 	.venv/bin/python -m pytest -m large
@@ -24,7 +24,7 @@ lint: .venv/.installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	.venv/bin/lint-imports
+	.venv/bin/lint-imports --no-logo
 
 bench: .venv-bench/.installed
 	@.venv-bench/bin/python -m benchmarks $(ONLY)
