@@ -6,6 +6,7 @@ the object's metadata, and looks for it before it is repeated or reported as fai
 
 from __future__ import annotations
 
+import itertools
 import json
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -32,6 +33,9 @@ _T = TypeVar("_T")
 Json = dict[str, Any]
 
 WRITE_ID = "modfs-write-id"
+APPENDS = "modfs-appends"
+"""The latest appends to an object, oldest first, as `<generation appended to>:<id>`."""
+_REMEMBERED_APPENDS = 100
 JSON_HEADERS = {"Content-Type": "application/json; charset=UTF-8"}
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _LISTED = "nextPageToken,prefixes,items(name,size,generation,crc32c,updated)"
@@ -68,10 +72,15 @@ class Object(NamedTuple):
     def write_id(self) -> str | None:
         return (self.resource.get("metadata") or {}).get(WRITE_ID)
 
+    @property
+    def appends(self) -> list[str]:
+        return str((self.resource.get("metadata") or {}).get(APPENDS, "")).split()
+
     def describe_successor(self, write_id: str) -> Json:
         """Return the metadata for an object that is made from this one."""
         carried = {name: self.resource[name] for name in _CARRIED if name in self.resource}
         metadata = {**(self.resource.get("metadata") or {}), WRITE_ID: write_id}
+        metadata.pop(APPENDS, None)
         return {**carried, "metadata": metadata}
 
 
@@ -172,22 +181,34 @@ class Bucket:
         headers = {"Content-Type": f"multipart/related; boundary={boundary}"}
         url = self.upload_url("multipart", exclusive)
 
+        refusals = itertools.count(1)
+
         def attempt() -> Object:
-            reply = self.transport.send("POST", url, self.uri(key), headers=headers, body=body)
+            try:
+                reply = self.transport.send("POST", url, self.uri(key), headers=headers, body=body)
+            except DataLoss as error:
+                if next(refusals) >= CHECKSUM_ATTEMPTS:
+                    raise
+                raise Transient(error.message, delivered=False) from error
             return Object.parse(parse_json(reply))
 
-        def store() -> Object:
-            return self.once(key, attempt, lambda: self.find_write(key, write_id))
-
         try:
-            for _ in range(CHECKSUM_ATTEMPTS - 1):
-                with suppress(DataLoss):
-                    return store()
-            return store()
+            stored = self.once(key, attempt, lambda: self.find_write(key, write_id))
         except Changed as error:
             raise self.taken(key) from error
         except NotFound as error:
             raise self.missing(key) from error
+        return self.checked(stored, crc)
+
+    def checked(self, stored: Object, crc: int) -> Object:
+        """Return what an upload made, unless a server that ignores checksums took damaged bytes."""
+        if stored.crc not in (crc, None):
+            raise DataLoss(
+                f"the bytes that were sent have CRC32C {crc:08x}, and the server stored "
+                f"{stored.crc:08x} in place of refusing them: write the file again",
+                self.uri(stored.key),
+            )
+        return stored
 
     def upload_url(self, kind: str, exclusive: bool) -> str:
         return self.url("o", "/upload", uploadType=kind, ifGenerationMatch=0 if exclusive else None)
@@ -268,30 +289,37 @@ class Bucket:
             token, copied = step["rewriteToken"], total
 
     def append(self, key: str, base: Object | None, part: Object) -> Object:
-        """Make `key` hold `base` and then `part`, which goes. It fails if `base` is stale."""
-        write_id = new_id()
+        """Make `key` hold `base` and then `part`. It fails if `base` is stale."""
+        write_id, generation = new_id(), base.generation if base else 0
         sources = [base, part] if base else [part]
         destination = sources[0].describe_successor(write_id)
+        # Other appenders soon replace our write id, but each of them carries this record on.
+        ours = f"{generation}:{write_id[:8]}"
+        record = [*(base.appends if base else ()), ours][-_REMEMBERED_APPENDS:]
+        destination["metadata"][APPENDS] = " ".join(record)
         crc = base.crc if base else 0
         if crc is not None and part.crc is not None:
             destination["crc32c"] = crc32c.encode(crc32c.combine(crc, part.crc, part.size))
         request = {
             "destination": destination,
             "sourceObjects": [{"name": s.key, "generation": str(s.generation)} for s in sources],
-            # An ordinary delete would keep every part billable for as long as soft delete lasts.
-            "deleteSourceObjects": True,
+            # This deletes for good, past soft delete and versioning, and the service does not say
+            # what it does to a source that is also the destination. So it never meets the file.
+            "deleteSourceObjects": base is None,
         }
-        url = self.url(
-            f"{object_path(key)}/compose", ifGenerationMatch=base.generation if base else 0
-        )
+        url = self.url(f"{object_path(key)}/compose", ifGenerationMatch=generation)
 
         def outcome() -> Object | None:
             found = self.find(key)
-            if found is None or found.write_id == write_id:
+            if found is None or found.generation == generation:
+                return None
+            if ours in found.appends:
                 return found
-            # Another appender may have replaced our id by now, but only our compose takes the part.
-            has_grown = found.size >= sum(source.size for source in sources)
-            return found if has_grown and self.is_gone(part) else None
+            # A generation has one successor, so another's entry for it shows that ours failed.
+            has_lost = any(entry.startswith(f"{generation}:") for entry in found.appends)
+            if not has_lost and len(found.appends) >= _REMEMBERED_APPENDS:
+                raise Unavailable("too many other appends have followed: read the file to see")
+            return None
 
         return self.once(key, lambda: Object.parse(self._post(url, key, request)), outcome)
 
@@ -307,7 +335,7 @@ class Bucket:
             try:
                 return attempt()
             except Transient as failure:
-                unsure = unsure or failure.delivered
+                unsure = unsure or (failure.delivered and not failure.throttled)
                 with suppress(PermissionDenied):  # An account that only writes cannot look.
                     if unsure and (result := self.look(key, outcome)) is not None:
                         return result

@@ -51,7 +51,7 @@ class Appender(WritableFile):
         try:
             if self._part is not None:
                 self._base = self._join(self._part.publish())
-                self.abort()  # A server that ignores deleteSourceObjects has left the part.
+                self.abort()  # All that is left to do is to delete the part.
             elif self._base is None:
                 with suppress(AlreadyExists):
                     self._base = self._bucket.insert(self._key, memoryview(b""), exclusive=True)

@@ -26,6 +26,8 @@ class Options:
     requester_pays: bool = False
     timeout: float = 30.0
     """Seconds for which a connection may stay silent."""
+    retry_delay: float = 0.05
+    """Seconds before the first retry. Each further pause is twice as long."""
     retry_deadline: float = 120.0
     """Seconds without progress after which a failing request is not tried again."""
     concurrency: int = 32
@@ -39,8 +41,9 @@ class Options:
                 "the option credentials takes a google.auth credentials object, not "
                 f"{type(self.credentials).__name__}; for the path of a key, set key_file"
             )
-        if not 0 < self.timeout < math.inf:
-            raise InvalidArgument(f"the option timeout must be above 0 seconds, not {self.timeout}")
+        for name, seconds in (("timeout", self.timeout), ("retry_delay", self.retry_delay)):
+            if not 0 < seconds < math.inf:
+                raise InvalidArgument(f"the option {name} must be above 0 seconds, not {seconds}")
         if not self.retry_deadline >= 0:
             raise InvalidArgument(
                 f"the option retry_deadline must be 0 seconds or more, not {self.retry_deadline}"

@@ -7,12 +7,11 @@ import time
 
 from modfs.errors import Error, ResourceExhausted, Unavailable
 
-_FIRST_DELAY = 0.05
 _LONGEST_DELAY = 8.0
 # Not the shared generator: a retry must not change the numbers that a seeded program draws.
 _JITTER = random.SystemRandom()
 
-CHECKSUM_ATTEMPTS = 4
+CHECKSUM_ATTEMPTS = 5
 """Damage on the way does not repeat, so this many mismatches mean that the source is damaged."""
 
 
@@ -33,7 +32,8 @@ class Transient(Exception):
 class Backoff:
     """Jittered, growing pauses between the attempts at one piece of work."""
 
-    def __init__(self, deadline: float, uri: str) -> None:
+    def __init__(self, first_delay: float, deadline: float, uri: str) -> None:
+        self._first_delay = first_delay
         self._deadline = deadline
         self._uri = uri
         self.reset()
@@ -41,7 +41,7 @@ class Backoff:
     def reset(self) -> None:
         """Start afresh after progress, so that a long transfer outlives many interruptions."""
         self._failing_since: float | None = None
-        self._delay = _FIRST_DELAY
+        self._delay = self._first_delay
 
     def wait(self, failure: Transient, at_most: float = float("inf")) -> None:
         """Pause before the next attempt, or raise if the deadline, or `at_most`, has passed."""
@@ -53,7 +53,7 @@ class Backoff:
         if left <= 0:
             raise self._give_up(failure, elapsed) from failure.__cause__ or failure
         time.sleep(min(max(_JITTER.uniform(self._delay / 2, self._delay), failure.pause), left))
-        self._delay = min(self._delay * 2, _LONGEST_DELAY)
+        self._delay = min(self._delay * 2, max(_LONGEST_DELAY, self._first_delay))
 
     def _give_up(self, failure: Transient, elapsed: float) -> Error:
         summary = f"{failure}; gave up after {elapsed:.1f} s"

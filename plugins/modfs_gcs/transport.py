@@ -55,7 +55,7 @@ class Transport:
         self._pool.clear()
 
     def backoff(self, uri: str) -> Backoff:
-        return Backoff(self._options.retry_deadline, uri)
+        return Backoff(self._options.retry_delay, self._options.retry_deadline, uri)
 
     def wait(self, backoff: Backoff, failure: Transient) -> None:
         if self._has_answered or failure.delivered:

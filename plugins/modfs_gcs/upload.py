@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from contextlib import suppress
 
-from modfs.errors import Changed, Error, Internal, NotFound, Unavailable
+from modfs.errors import Changed, DataLoss, Error, Internal, NotFound, Unavailable
 from modfs_gcs import crc32c
 from modfs_gcs.api import JSON_HEADERS, Bucket, Object, describe_upload, new_id
 from modfs_gcs.retry import Transient
@@ -14,7 +14,7 @@ from modfs_gcs.transport import Body, Reply, parse_json
 QUANTUM = 256 * 1024
 """Every chunk but the last is a multiple of this."""
 _LARGEST_REQUEST = 64 * 1024 * 1024
-_MOST_RESTARTS = 3
+_MOST_RESTARTS = 5
 _CANCEL_DEADLINE = 5.0
 
 
@@ -36,17 +36,23 @@ class Upload:
         """How many bytes the service has confirmed."""
         self._tail = b""
         """What follows them, and was too little for a chunk."""
+        self._everything: memoryview | None = None
+        """All that was sent, while that is one immutable buffer, as it is for `write_bytes`."""
 
     def send(self, data: memoryview) -> None:
-        """Add bytes, keeping no reference to them."""
+        """Add bytes, keeping no reference to them unless they are immutable."""
+        is_first = not self._kept and not self._tail
+        self._everything = None
         self._transfer(data, final=False)
+        if is_first and isinstance(data.obj, bytes):
+            self._everything = memoryview(data)
 
     def finish(self, data: memoryview) -> Object:
         """Add the last bytes and publish the object, if the service finds the same checksum."""
         created = self._transfer(data, final=True)
         assert created is not None
-        self._session = None
-        return created
+        self._session = self._everything = None
+        return self._bucket.checked(created, self._crc)
 
     def interrupt(self) -> None:
         """Make a `send` in another thread stop after its current request."""
@@ -65,8 +71,9 @@ class Upload:
 
     def _transfer(self, data: memoryview, final: bool) -> Object | None:
         self._crc = crc32c.extend(self._crc, data)
-        held, start = (self._tail, data), self._kept
-        end = start + len(self._tail) + len(data)
+        end = self._kept + len(self._tail) + len(data)
+        held = (self._everything or self._tail, data)
+        start = end - sum(map(len, held))
         backoff = self._transport.backoff(self._uri)
         lost_track = may_have_finished = False
         while final or lost_track or end - self._kept >= QUANTUM:
@@ -104,16 +111,19 @@ class Upload:
                     if may_have_finished and (created := self._outcome()):
                         return created
                     raise
-            except (Changed, NotFound) as error:
+            except (Changed, DataLoss, NotFound) as error:
                 if may_have_finished and (created := self._outcome()):
                     return created
                 if isinstance(error, Changed):
                     raise self._bucket.taken(self._key) from error
                 if start or self._restarts == _MOST_RESTARTS:
+                    if isinstance(error, DataLoss):
+                        raise
                     raise self._lost() from error
-                # The upload expired while every byte is still at hand.
+                # The upload expired or was damaged while every byte is still at hand.
+                self.cancel()
                 self._restarts += 1
-                self._session, self._kept, lost_track = None, 0, False
+                self._kept, lost_track = 0, False
         self._tail = b"".join(_slice(held, self._kept - start, end - self._kept))
         return None
 
@@ -121,11 +131,14 @@ class Upload:
         url = self._bucket.upload_url("resumable", self._exclusive)
         body = (json.dumps(describe_upload(self._key, self._write_id)).encode(),)
 
-        def attempt() -> Reply:
-            return self._transport.send("POST", url, self._uri, headers=JSON_HEADERS, body=body)
+        def attempt() -> str:
+            reply = self._transport.send("POST", url, self._uri, headers=JSON_HEADERS, body=body)
+            if "Location" not in reply.headers:
+                raise Transient("the reply does not say where to send the upload")
+            return reply.headers["Location"]
 
         try:
-            return self._transport.retrying(attempt, self._uri).headers["Location"]
+            return self._transport.retrying(attempt, self._uri)
         except Changed as error:
             raise self._bucket.taken(self._key) from error
         except NotFound as error:
