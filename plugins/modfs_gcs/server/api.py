@@ -33,9 +33,8 @@ _OBJECT = f"{_BUCKET}/o/{_NAME}"
 class Api:
     """A function from a request to its response. What cuts across calls can wrap it."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, uploads: Uploads) -> None:
         self._store = store
-        uploads = Uploads(store)
         routes: dict[str, dict[str, Handler]] = {
             _OBJECT: {"GET": self._get, "PATCH": self._patch, "DELETE": self._delete},
             f"/download{_OBJECT}": {"GET": self._get},

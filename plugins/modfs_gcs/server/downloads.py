@@ -19,13 +19,13 @@ def download(request: Request, item: Object) -> Response:
     if _must_inflate(request, item):
         del headers["Content-Encoding"]
         headers["X-GUploader-Response-Body-Transformations"] = "gunzipped"
-        return Response(200, headers, [_inflate(item)])
+        return Response(200, headers, [_inflate(item)], item)
     span = _parse_range(request.headers.get("Range", ""), content.size)
     if span is None:
-        return Response(200, headers, content.chunks)
+        return Response(200, headers, content.chunks, item)
     start, stop = span
     headers["Content-Range"] = f"bytes {start}-{stop - 1}/{content.size}"
-    return Response(206, headers, list(content.between(start, stop)))
+    return Response(206, headers, list(content.between(start, stop)), item)
 
 
 def _headers(item: Object) -> dict[str, str]:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from email.message import Message
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 from urllib.parse import parse_qsl
 
 from .errors import ApiError
+from .store import Object
 
 Json = dict[str, Any]
 
@@ -26,7 +27,14 @@ class Request:
 
     @cached_property
     def query(self) -> dict[str, str]:
-        return dict(parse_qsl(self.query_string, errors="strict"))
+        try:
+            return dict(parse_qsl(self.query_string, errors="strict"))
+        except UnicodeDecodeError:
+            raise ApiError(400, "The URL does not decode as UTF-8.") from None
+
+    @property
+    def target(self) -> str:
+        return f"{self.path}?{self.query_string}" if self.query_string else self.path
 
     def integer(self, parameter: str) -> int | None:
         return parse_integer(parameter, self.query.get(parameter))
@@ -41,11 +49,33 @@ class Request:
         return parse_json(self.body)
 
 
+class Break(NamedTuple):
+    """How a connection fails: after so many bytes of the body or, with None, before any reply."""
+
+    how: Literal["close", "reset", "stall"]
+    after: int | None = None
+
+
 @dataclass(frozen=True)
 class Response:
     status: int = 200
     headers: Mapping[str, str] = field(default_factory=dict)
     body: Sequence[bytes | memoryview] = ()
+    source: Object | None = None
+    """The object whose bytes are the body."""
+    broken: Break | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.body))
+
+    @property
+    def size_sent(self) -> int:
+        return (self.broken.after or 0) if self.broken else self.size
+
+    @property
+    def is_silent(self) -> bool:
+        return self.broken is not None and self.broken.after is None
 
     @classmethod
     def of_json(cls, document: Json) -> Self:

@@ -1,12 +1,16 @@
 """The server's public face: it joins the layers and runs them in the background."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Self
 
 from .api import Api
 from .errors import ApiError
+from .faults import Faults
+from .link import Link
+from .log import Log, Record
 from .store import Store
+from .uploads import Uploads
 from .wire import Listener
 
 _SECONDS_TO_NOTICE_CLOSE = 0.02
@@ -16,15 +20,34 @@ class Server:
     """Serves the GCS JSON API on 127.0.0.1, from its creation until `close`.
 
     Port 0 takes a free port. Objects live in memory and go with the server.
+
+    `latency` is seconds added to each request, and `bandwidth` is bytes a second for each
+    connection. A share `fault_rate` of the requests suffer a fault drawn from `seed`. A stall
+    lasts `stall` seconds at most. `on_request` is called with each record that joins `requests`.
     """
 
-    def __init__(self, buckets: Iterable[str] = (), port: int = 0) -> None:
+    def __init__(
+        self,
+        buckets: Iterable[str] = (),
+        port: int = 0,
+        *,
+        latency: float = 0.0,
+        bandwidth: float | None = None,
+        fault_rate: float = 0.0,
+        seed: int = 0,
+        stall: float = 10.0,
+        on_request: Callable[[Record], object] | None = None,
+    ) -> None:
         if isinstance(buckets, str):
             raise TypeError(f"buckets is a list of names; pass [{buckets!r}]")
         self._store = Store()
         for name in dict.fromkeys(buckets):
             self.create_bucket(name)
-        self._listener = Listener(port, Api(self._store))
+        self.requests = Log(on_request)
+        uploads = Uploads(self._store)
+        api = Api(self._store, uploads)
+        self._faults = Faults(api, self._store, uploads, self.requests, fault_rate, seed)
+        self._listener = Listener(port, self._faults, Link(latency, bandwidth, stall))
         threading.Thread(
             target=self._listener.serve_forever,
             args=(_SECONDS_TO_NOTICE_CLOSE,),
@@ -43,6 +66,22 @@ class Server:
             self._store.create_bucket(name)
         except ApiError as error:
             raise ValueError(str(error)) from None
+
+    def inject(
+        self,
+        fault: int | str,
+        *,
+        method: str | None = None,
+        match: str | None = None,
+        times: int = 1,
+        skip: int = 0,
+    ) -> None:
+        """Let `skip` requests that `fault` can apply to pass, and break the next `times`.
+
+        `fault` is 408, 429, a 5xx status, "reset", "stall", "cut", "flip", "partial", "expire",
+        "empty-page", "replace" or "lost-reply". `match` is a regex to search the target for.
+        """
+        self._faults.inject(fault, method, match, times, skip)
 
     def close(self) -> None:
         """Stop listening and drop every connection. Closing again does nothing."""

@@ -13,7 +13,7 @@ from .messages import Json, Request, Response, expect_string, parse_integer, par
 from .resources import object_resource, parse_attributes, parse_target
 from .store import Attributes, Draft, Store, Target, check_hash
 
-_CHUNK_MULTIPLE = 256 << 10
+CHUNK_MULTIPLE = 256 << 10
 # MD5 is several times slower than loopback, so a larger object gets one only on request.
 _ALWAYS_MD5_UP_TO = 1 << 20
 _CONTENT_RANGE = re.compile(r"bytes (?:\*|(\d{1,19})-(\d{1,19}))/(?:\*|(\d{1,19}))", re.ASCII)
@@ -67,6 +67,14 @@ class Session:
         self._outcome: Json | Response | None = None
         self._lock = threading.Lock()
 
+    @property
+    def kept(self) -> int:
+        return self._content.size
+
+    @property
+    def is_open(self) -> bool:
+        return self._outcome is None
+
     def receive(self, request: Request) -> Json | Response:
         with self._lock:
             if self._outcome is not None:
@@ -85,8 +93,13 @@ class Session:
             cancelled = Response.of_error(ApiError(499, "The upload was cancelled."))
             return self._outcome or self._end(cancelled)
 
+    def expire(self) -> None:
+        with self._lock:
+            if self.is_open:
+                self._end(Response.of_error(ApiError(410, "The upload has expired.")))
+
     def _keep(self, request: Request) -> None:
-        start, total = _parse_content_range(request)
+        start, total = parse_content_range(request)
         kept, stop = self._content.size, start + len(request.body)
         if total is None:
             total = self._total
@@ -96,10 +109,10 @@ class Session:
             raise ApiError(400, f"{max(kept, stop)} bytes were sent to an upload of {total}.")
         if start > kept:
             raise ApiError(400, f"The chunk starts at byte {start}, but only {kept} have arrived.")
-        if stop != total and len(request.body) % _CHUNK_MULTIPLE:
+        if stop != total and len(request.body) % CHUNK_MULTIPLE:
             raise ApiError(
                 400,
-                f"Every chunk but the last must be a multiple of {_CHUNK_MULTIPLE} bytes,"
+                f"Every chunk but the last must be a multiple of {CHUNK_MULTIPLE} bytes,"
                 f" and this one has {len(request.body)}.",
             )
         self._total = total
@@ -117,7 +130,7 @@ class Uploads:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._sessions: dict[tuple[str, str], Session] = {}
+        self._sessions: dict[str, Session] = {}
 
     def insert(self, request: Request, bucket: str) -> Json | Response:
         if "upload_id" in request.query:  # Some clients POST their chunks.
@@ -126,7 +139,8 @@ class Uploads:
             case "resumable":
                 return self._start(request, bucket)
             case "multipart":
-                document, media_type, media = _split_multipart(request)
+                document, media_type, span = split_multipart(request)
+                media = request.body[span]
             case "media":
                 document, media_type, media = {}, request.headers["Content-Type"], request.body
             case other:
@@ -135,10 +149,15 @@ class Uploads:
         return upload.publish(self._store, Content().extended(media), request)
 
     def resume(self, request: Request, bucket: str) -> Json | Response:
-        return self._session(request, bucket).receive(request)
+        return self._session(request).receive(request)
 
     def cancel(self, request: Request, bucket: str) -> Json | Response:
-        return self._session(request, bucket).cancel()
+        return self._session(request).cancel()
+
+    def open_session(self, request: Request) -> Session | None:
+        """The unfinished upload that a request belongs to."""
+        session = self._sessions.get(request.query.get("upload_id", ""))
+        return session if session and session.is_open else None
 
     def _start(self, request: Request, bucket: str) -> Response:
         media_type = request.headers["X-Upload-Content-Type"]
@@ -146,13 +165,13 @@ class Uploads:
         self._store.check_writable(upload.target)
         total = parse_integer("The upload's size", request.headers["X-Upload-Content-Length"])
         upload_id = secrets.token_urlsafe()
-        self._sessions[bucket, upload_id] = Session(self._store, upload, total)
+        self._sessions[upload_id] = Session(self._store, upload, total)
         url = f"{request.origin}{request.path}?{request.query_string}&upload_id={upload_id}"
         return Response(200, {"Location": url, "X-GUploader-UploadID": upload_id})
 
-    def _session(self, request: Request, bucket: str) -> Session:
+    def _session(self, request: Request) -> Session:
         try:
-            return self._sessions[bucket, request.query.get("upload_id", "")]
+            return self._sessions[request.query.get("upload_id", "")]
         except KeyError:
             raise ApiError(404, "No such upload.") from None
 
@@ -162,7 +181,7 @@ def _header_hashes(request: Request) -> list[tuple[str, str]]:
     return re.findall(r"\b(crc32c|md5)=([^,\s]*)", header)
 
 
-def _parse_content_range(request: Request) -> tuple[int, int | None]:
+def parse_content_range(request: Request) -> tuple[int, int | None]:
     """Where the body belongs in the upload, and the upload's size if the client knows it."""
     header = request.headers["Content-Range"]
     if header is None:
@@ -176,8 +195,8 @@ def _parse_content_range(request: Request) -> tuple[int, int | None]:
     return int(first or 0), int(total) if total else None
 
 
-def _split_multipart(request: Request) -> tuple[Json, str | None, memoryview]:
-    """The metadata, the media's type and the media, found without scanning or copying the media."""
+def split_multipart(request: Request) -> tuple[Json, str | None, slice]:
+    """The metadata, the media's type and where the media is, found without scanning it."""
     boundary = re.escape((request.headers.get_boundary() or "").encode())
     head = re.compile(
         rb"--%b\r?\n(?:[^\r\n]+\r?\n)*\r?\n(?P<metadata>.*?)"
@@ -190,6 +209,6 @@ def _split_multipart(request: Request) -> tuple[Json, str | None, memoryview]:
             return (
                 parse_json(request.body[slice(*head.span("metadata"))]),
                 BytesHeaderParser().parsebytes(head["headers"])["Content-Type"],
-                request.body[head.end() : tail.start()],
+                slice(head.end(), tail.start()),
             )
     raise ApiError(400, "A multipart upload is two parts, metadata and media, within a boundary.")

@@ -4,15 +4,19 @@ import contextlib
 import re
 import socket
 import socketserver
+import struct
 import sys
 import threading
+import time
 import traceback
+from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from .buffers import BufferPool
 from .errors import ApiError
-from .messages import Application, Request, Response, parse_integer
+from .link import Link
+from .messages import Application, Break, Request, Response, parse_integer
 
 _MAX_LINE = 1 << 16
 _CHUNK_SIZE_LINE = re.compile(rb"([0-9a-fA-F]{1,15})[ \t]*(;.*)?\r\n")
@@ -27,7 +31,8 @@ class Listener(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 4096
 
-    def __init__(self, port: int, application: Application) -> None:
+    def __init__(self, port: int, application: Application, link: Link) -> None:
+        self.link = link
         self.application = application
         self.buffers = BufferPool()
         self._connections: set[socket.socket] = set()
@@ -68,12 +73,17 @@ class _Connection(BaseHTTPRequestHandler):
         except ApiError as error:
             self.send_error(error.status, str(error))
             return
+        if self.server.link.latency:
+            time.sleep(self.server.link.latency)
         try:
             response = self.server.application(request)
         except Exception as error:
             traceback.print_exc()
             response = Response.of_error(ApiError(500, f"The local server failed: {error!r}"))
-        self._send(response)
+        if not response.is_silent:
+            self._send(response)
+        if response.broken:
+            self._break(response.broken)
 
     do_DELETE = do_GET = do_HEAD = do_PATCH = do_POST = do_PUT = _exchange
 
@@ -99,8 +109,9 @@ class _Connection(BaseHTTPRequestHandler):
         except (OSError, OverflowError):
             raise ApiError(413, f"A body of {size} bytes does not fit in memory.") from None
         # For more than its own small buffer holds, the reader calls recv_into on ours.
-        if self.rfile.readinto(buffer) < size:
-            raise ConnectionAbortedError("the request's body was cut short")
+        for piece in self.server.link.paced([buffer]):
+            if self.rfile.readinto(piece) < len(piece):
+                raise ConnectionAbortedError("the request's body was cut short")
         return buffer.toreadonly()
 
     def _read_chunked(self) -> memoryview:
@@ -122,12 +133,32 @@ class _Connection(BaseHTTPRequestHandler):
         status = response.status
         headers = {"Date": self.date_time_string(), **response.headers}
         if status not in _BODILESS:
-            headers["Content-Length"] = str(sum(map(len, response.body)))
+            headers["Content-Length"] = str(response.size)
         if self.close_connection:
             headers["Connection"] = "close"
-        lines = [f"HTTP/1.1 {status} {_PHRASES.get(status) or self.responses[status][0]}"]
+        phrase = _PHRASES.get(status) or self.responses.get(status, ("Error",))[0]
+        lines = [f"HTTP/1.1 {status} {phrase}"]
         lines += [f"{name}: {value}" for name, value in headers.items()]
         self.connection.sendall("\r\n".join([*lines, "", ""]).encode())
         if status not in _BODILESS and self.command != "HEAD":
-            for chunk in response.body:
-                self.connection.sendall(chunk)
+            for piece in self.server.link.paced(_body_to_send(response)):
+                self.connection.sendall(piece)
+
+    def _break(self, failure: Break) -> None:
+        self.close_connection = True
+        if failure.how == "stall":
+            self.connection.settimeout(self.server.link.stall)
+            with contextlib.suppress(OSError):  # The time is up, or the client has gone.
+                self.connection.recv(1)
+        elif failure.how == "reset":
+            # Closing without lingering sends RST, provided that no shutdown has sent FIN first.
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.server.close_request(self.connection)
+
+
+def _body_to_send(response: Response) -> Iterator[memoryview]:
+    left = response.size_sent
+    for chunk in response.body:
+        if piece := memoryview(chunk)[:left]:
+            left -= len(piece)
+            yield piece

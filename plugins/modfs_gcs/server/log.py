@@ -1,0 +1,70 @@
+"""The record of recent requests."""
+
+import re
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from .messages import Request, Response
+
+_CAPACITY = 100_000
+_UPLOAD_ID = re.compile(r"\b(upload_id|uploadId)=[^&]*")
+
+
+@dataclass(frozen=True)
+class Record:
+    """One request. Sizes are of bodies, and `status` is None if the client was sent none."""
+
+    method: str
+    target: str
+    status: int | None
+    received: int
+    sent: int
+    fault: int | str | None
+
+    def __str__(self) -> str:
+        line = (
+            f"{self.method} {self.target} {self.status or '-'} in={self.received} out={self.sent}"
+        )
+        return f"{line} fault={self.fault}" if self.fault else line
+
+
+class Log:
+    """Reads like a list, oldest first. A request is in it before its client has the reply."""
+
+    def __init__(self, listener: Callable[[Record], object] | None) -> None:
+        self._records: deque[Record] = deque(maxlen=_CAPACITY)
+        self._listener = listener
+        self._lock = threading.Lock()
+
+    def add(self, request: Request, response: Response | None, fault: int | str | None) -> None:
+        record = Record(
+            request.method,
+            _UPLOAD_ID.sub(r"\1=***", request.target),
+            response.status if response else None,
+            len(request.body),
+            response.size_sent if response and request.method != "HEAD" else 0,
+            fault,
+        )
+        with self._lock:
+            self._records.append(record)
+            if self._listener:
+                self._listener(record)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._records.clear()
+
+    def __iter__(self) -> Iterator[Record]:
+        with self._lock:
+            return iter(list(self._records))
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, index: int | slice) -> Record | list[Record]:
+        return list(self)[index]
+
+    def __repr__(self) -> str:
+        return repr(list(self))
