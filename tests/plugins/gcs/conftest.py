@@ -1,4 +1,5 @@
 import uuid
+from contextlib import contextmanager
 
 import google.auth
 import pytest
@@ -11,11 +12,11 @@ from tests.plugins.gcs.relay import Relay
 
 
 class Site:
-    """A fresh bucket: modfs reaches it through `relay`, and Google's client directly."""
+    """A fresh bucket on `server`, with Google's client as a second opinion."""
 
-    def __init__(self, name, relay, google):
+    def __init__(self, name, server, google):
         self.name = name
-        self.relay = relay
+        self.server = server
         self.google = google
 
     def __truediv__(self, key):
@@ -23,6 +24,13 @@ class Site:
 
     def configure(self, **options):
         modfs.configure(f"gs://{self.name}", **options)
+
+    @contextmanager
+    def recording(self):
+        """Yield a list that holds the block's requests once it ends."""
+        requests, before = [], len(self.server.requests)
+        yield requests
+        requests += self.server.requests[before:]
 
     def put(self, key, data):
         self.google.blob(key).upload_from_string(data)
@@ -44,15 +52,15 @@ def new_site(monkeypatch):
     monkeypatch.setattr(google.auth, "default", forbidden)
     monkeypatch.setenv("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
     names = [f"b-{uuid.uuid4().hex}" for _ in range(2)]
-    with Server(buckets=names) as server, Relay(server.url) as relay:
-        monkeypatch.setenv("STORAGE_EMULATOR_HOST", relay.url)
+    with Server(buckets=names) as server:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
         client = storage.Client(
             "test", AnonymousCredentials(), client_options={"api_endpoint": server.url}
         )
 
         def new_site():
             name = names.pop()
-            return Site(name, relay, client.bucket(name))
+            return Site(name, server, client.bucket(name))
 
         yield new_site
         client.close()
@@ -64,5 +72,8 @@ def site(new_site):
 
 
 @pytest.fixture
-def relay(site):
-    return site.relay
+def relay(site, monkeypatch):
+    """Put a relay between modfs and the server."""
+    with Relay(site.server.url) as relay:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", relay.url)
+        yield relay
