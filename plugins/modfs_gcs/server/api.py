@@ -6,6 +6,7 @@ from urllib.parse import unquote
 
 from .downloads import download
 from .errors import ApiError
+from .folders import Folders
 from .messages import Json, Request, Response, expect_object, expect_string, parse_integer
 from .resources import (
     bucket_resource,
@@ -18,8 +19,9 @@ from .resources import (
     partial_resource,
 )
 from .rewrites import Rewrites
-from .store import Store, Target
+from .store import Settings, Store, Target
 from .uploads import Uploads
+from .xml_api import XmlApi
 
 Handler = Callable[..., Json | Response]
 """Takes the request and the names in its path. A resource that it returns is sent with a 200."""
@@ -35,6 +37,8 @@ class Api:
 
     def __init__(self, store: Store, uploads: Uploads) -> None:
         self._store = store
+        self._xml_api = XmlApi(store)
+        folders = Folders(store)
         routes: dict[str, dict[str, Handler]] = {
             _OBJECT: {"GET": self._get, "PATCH": self._patch, "DELETE": self._delete},
             f"/download{_OBJECT}": {"GET": self._get},
@@ -48,12 +52,16 @@ class Api:
             f"{_OBJECT}/copyTo/b/{_NAME}/o/{_NAME}": {"POST": self._copy},
             f"{_OBJECT}/rewriteTo/b/{_NAME}/o/{_NAME}": {"POST": Rewrites(store).rewrite},
             f"{_OBJECT}/moveTo/o/{_NAME}": {"POST": self._move},
+            f"{_BUCKET}/folders": {"GET": folders.list, "POST": folders.insert},
+            f"{_BUCKET}/folders/{_NAME}": {"GET": folders.get, "DELETE": folders.delete},
             _BUCKET: {"GET": self._get_bucket, "DELETE": self._delete_bucket},
             _BUCKETS: {"GET": self._list_buckets, "POST": self._insert_bucket},
         }
         self._routes = [(re.compile(f"{path}/?"), methods) for path, methods in routes.items()]
 
     def __call__(self, request: Request) -> Response:
+        if not request.is_json_api:
+            return self._xml_api(request)
         try:
             handler, names = self._route(request)
             selection = parse_fields(request.query.get("fields", ""))
@@ -80,8 +88,15 @@ class Api:
         return bucket_resource(self._store.bucket(bucket), request.origin)
 
     def _insert_bucket(self, request: Request) -> Json:
-        name = expect_string("The bucket's name", request.json().get("name"))
-        return bucket_resource(self._store.create_bucket(name), request.origin)
+        document = request.json()
+        name = expect_string("The bucket's name", document.get("name"))
+        billing = expect_object("billing", document.get("billing"))
+        namespace = expect_object("hierarchicalNamespace", document.get("hierarchicalNamespace"))
+        settings = Settings(
+            requester_pays=billing.get("requesterPays") is True,
+            hierarchical=namespace.get("enabled") is True,
+        )
+        return bucket_resource(self._store.create_bucket(name, settings), request.origin)
 
     def _list_buckets(self, request: Request) -> Json:
         page = self._store.list_buckets(parse_query(request))

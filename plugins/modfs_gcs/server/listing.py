@@ -15,11 +15,12 @@ class Query:
     """Names that begin with `prefix`, from `start` up to but excluding `end`."""
 
     prefix: str
-    delimiter: str
     start: str
-    end: str
-    include_trailing_delimiter: bool
     page_size: int
+    delimiter: str = ""
+    end: str = ""
+    include_trailing_delimiter: bool = False
+    include_folders: bool = False
 
 
 @dataclass
@@ -30,7 +31,10 @@ class Page(Generic[T]):
 
 
 def select(names: Sequence[str], entries: Mapping[str, T], query: Query) -> Page[T]:
-    """One page. Code points sort as their UTF-8 does, so `names` is in the service's order."""
+    """One page. Code points sort as their UTF-8 does, so `names` is in the service's order.
+
+    A name without an entry is a folder, which shows only as a prefix.
+    """
     page = Page[T]()
     index = bisect.bisect_left(names, max(query.prefix, query.start))
     stop = _after_prefix(names, query.prefix, index)
@@ -39,7 +43,9 @@ def select(names: Sequence[str], entries: Mapping[str, T], query: Query) -> Page
     while index < stop:
         name = names[index]
         folder = _folder_of(name, query)
-        is_item = not folder or (query.include_trailing_delimiter and name == folder)
+        is_item = name in entries and (
+            not folder or (query.include_trailing_delimiter and name == folder)
+        )
         used = len(page.items) + len(page.prefixes)
         if used and used + is_item + bool(folder) > query.page_size:
             page.next_start = name

@@ -36,6 +36,10 @@ class Request:
     def target(self) -> str:
         return f"{self.path}?{self.query_string}" if self.query_string else self.path
 
+    @property
+    def is_json_api(self) -> bool:
+        return self.path.startswith(("/storage/", "/upload/storage/", "/download/storage/"))
+
     def integer(self, parameter: str) -> int | None:
         return parse_integer(parameter, self.query.get(parameter))
 

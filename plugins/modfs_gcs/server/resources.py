@@ -43,18 +43,30 @@ def parse_target(request: Request, bucket: str, name: str, *, source: bool = Fal
 def parse_query(request: Request) -> Query:
     if "matchGlob" in request.query:
         raise ApiError(400, "The local server does not support matchGlob.")
-    try:
-        resume = base64.b64decode(request.query.get("pageToken", ""), b"-_", validate=True).decode()
-    except ValueError:
-        raise ApiError(400, "The pageToken is not one that this server gave.") from None
+    include_folders = request.flag("includeFoldersAsPrefixes")
+    if include_folders and request.query.get("delimiter") != "/":
+        raise ApiError(400, "includeFoldersAsPrefixes needs the delimiter /.")
+    resume = parse_page_token(request.query.get("pageToken", ""))
     return Query(
         prefix=request.query.get("prefix", ""),
         delimiter=request.query.get("delimiter", ""),
         start=max(request.query.get("startOffset", ""), resume),
         end=request.query.get("endOffset", ""),
         include_trailing_delimiter=request.flag("includeTrailingDelimiter"),
+        include_folders=include_folders,
         page_size=min(request.integer("maxResults") or MAX_PAGE_SIZE, MAX_PAGE_SIZE),
     )
+
+
+def page_token(page: Page[T]) -> str | None:
+    return page.next_start and base64.urlsafe_b64encode(page.next_start.encode()).decode()
+
+
+def parse_page_token(token: str) -> str:
+    try:
+        return base64.b64decode(token, b"-_", validate=True).decode()
+    except ValueError:
+        raise ApiError(400, "The pageToken is not one that this server gave.") from None
 
 
 def parse_attributes(document: Json, base: Attributes | None = None) -> Attributes:
@@ -85,9 +97,11 @@ def bucket_resource(bucket: Bucket, origin: str) -> Json:
         "location": "US",
         "locationType": "multi-region",
         "storageClass": "STANDARD",
+        "billing": {"requesterPays": bucket.settings.requester_pays},
+        "hierarchicalNamespace": {"enabled": bucket.settings.hierarchical},
         "etag": "CAE=",
-        "timeCreated": _timestamp(bucket.created),
-        "updated": _timestamp(bucket.created),
+        "timeCreated": timestamp(bucket.created),
+        "updated": timestamp(bucket.created),
     }
 
 
@@ -106,8 +120,8 @@ def object_resource(item: Object, origin: str) -> Json:
         "size": str(draft.content.size),
         "crc32c": draft.content.crc32c,
         "etag": etag(item),
-        "timeCreated": _timestamp(item.generation),
-        "updated": _timestamp(item.updated),
+        "timeCreated": timestamp(item.generation),
+        "updated": timestamp(item.updated),
         "contentType": "application/octet-stream",
         "storageClass": "STANDARD",
         **draft.attributes,
@@ -121,10 +135,9 @@ def object_resource(item: Object, origin: str) -> Json:
 
 def page_resource(kind: str, page: Page[T], render: Callable[[T, str], Json], origin: str) -> Json:
     """A listing. Like the service, it leaves an empty list out."""
-    token = page.next_start and base64.urlsafe_b64encode(page.next_start.encode()).decode()
     resource = {
         "kind": kind,
-        "nextPageToken": token,
+        "nextPageToken": page_token(page),
         "prefixes": page.prefixes,
         "items": [render(item, origin) for item in page.items],
     }
@@ -168,6 +181,6 @@ def parse_fields(fields: str) -> Json:
     return groups[0]
 
 
-def _timestamp(microseconds: int) -> str:
+def timestamp(microseconds: int) -> str:
     moment = _EPOCH + timedelta(microseconds=microseconds)
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -4,12 +4,13 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Self
 
+from .access import Access
 from .api import Api
 from .errors import ApiError
 from .faults import Faults
 from .link import Link
 from .log import Log, Record
-from .store import Store
+from .store import Settings, Store
 from .uploads import Uploads
 from .wire import Listener
 
@@ -45,8 +46,8 @@ class Server:
             self.create_bucket(name)
         self.requests = Log(on_request)
         uploads = Uploads(self._store)
-        api = Api(self._store, uploads)
-        self._faults = Faults(api, self._store, uploads, self.requests, fault_rate, seed)
+        self._access = Access(Api(self._store, uploads), self._store)
+        self._faults = Faults(self._access, self._store, uploads, self.requests, fault_rate, seed)
         self._listener = Listener(port, self._faults, Link(latency, bandwidth, stall))
         threading.Thread(
             target=self._listener.serve_forever,
@@ -60,12 +61,38 @@ class Server:
         """The value for `STORAGE_EMULATOR_HOST`, such as `http://127.0.0.1:4443`."""
         return self._listener.url
 
-    def create_bucket(self, name: str) -> None:
-        """Add an empty bucket. A name that is invalid or taken is a `ValueError`."""
+    def create_bucket(
+        self,
+        name: str,
+        *,
+        private: bool = False,
+        requester_pays: bool = False,
+        hierarchical: bool = False,
+        limit_writes: bool = False,
+    ) -> None:
+        """Add an empty bucket. A name that is invalid or taken is a `ValueError`.
+
+        A private bucket serves only the accounts of `add_account`. With `limit_writes`, an object
+        cannot be replaced until it is a second old.
+        """
         try:
-            self._store.create_bucket(name)
+            self._store.create_bucket(
+                name, Settings(private, requester_pays, hierarchical, limit_writes)
+            )
         except ApiError as error:
             raise ValueError(str(error)) from None
+
+    def add_account(self, email: str, role: str) -> str:
+        """Give an account a role on every private bucket, and return a bearer token for it.
+
+        `role` is "viewer", "objects", "user" or "admin". A key file with this `client_email`
+        gets more tokens if its `token_uri` is `/token` on this server.
+        """
+        return self._access.add_account(email, role)
+
+    def expire_tokens(self) -> None:
+        """Refuse every token issued so far."""
+        self._access.expire_tokens()
 
     def inject(
         self,

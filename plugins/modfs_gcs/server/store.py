@@ -18,6 +18,7 @@ Attributes = Mapping[str, Any]
 _BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{1,61}[a-z0-9]")
 _MAX_NAME_BYTES = 1024
 _MAX_COMPOSE_SOURCES = 32
+_A_SECOND = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,27 @@ class Target:
         return f"{self.bucket}/{self.name}"
 
 
+@dataclass(frozen=True)
+class Folder:
+    bucket: str
+    name: str
+    created: int
+
+
+@dataclass(frozen=True)
+class Settings:
+    private: bool = False
+    requester_pays: bool = False
+    hierarchical: bool = False
+    limit_writes: bool = False
+
+
 @dataclass
 class Bucket:
     name: str
     created: int
+    settings: Settings
+    folders: dict[str, Folder] = field(default_factory=dict)
     objects: dict[str, Object] = field(default_factory=dict)
     sorted_names: list[str] = field(default_factory=list)
 
@@ -86,6 +104,13 @@ class Bucket:
         if item.name not in self.objects:
             bisect.insort(self.sorted_names, item.name)
         self.objects[item.name] = item
+        if self.settings.hierarchical:
+            self.add_folders(item.name, item.generation)
+
+    def add_folders(self, path: str, now: int) -> None:
+        for slash in re.finditer("/", path):
+            name = path[: slash.end()]
+            self.folders.setdefault(name, Folder(self.name, name, now))
 
     def discard(self, name: str) -> None:
         if self.objects.pop(name, None):
@@ -98,7 +123,7 @@ class Store:
         self._buckets: dict[str, Bucket] = {}
         self._last_tick = 0
 
-    def create_bucket(self, name: str) -> Bucket:
+    def create_bucket(self, name: str, settings: Settings) -> Bucket:
         if not _BUCKET_NAME.fullmatch(name):
             raise ApiError(
                 400,
@@ -108,7 +133,7 @@ class Store:
         with self._lock:
             if name in self._buckets:
                 raise ApiError(409, f"The bucket {name} already exists.")
-            bucket = self._buckets[name] = Bucket(name, self._tick())
+            bucket = self._buckets[name] = Bucket(name, self._tick(), settings)
             return bucket
 
     def bucket(self, name: str) -> Bucket:
@@ -118,20 +143,59 @@ class Store:
             # The service's own words: clients tell a missing bucket from a missing object by them.
             raise ApiError(404, "The specified bucket does not exist.") from None
 
+    def settings(self, name: str) -> Settings:
+        """A missing bucket restricts nothing, so that a call reaches the API and gets its 404."""
+        bucket = self._buckets.get(name)
+        return bucket.settings if bucket else Settings()
+
     def list_buckets(self, query: Query) -> Page[Bucket]:
         with self._lock:
             return select(sorted(self._buckets), self._buckets, query)
 
     def delete_bucket(self, name: str) -> None:
         with self._lock:
-            if self.bucket(name).objects:
+            if self.bucket(name).objects or self.bucket(name).folders:
                 raise ApiError(409, f"The bucket {name} is not empty.")
             del self._buckets[name]
 
     def list_objects(self, bucket_name: str, query: Query) -> Page[Object]:
         with self._lock:
             bucket = self.bucket(bucket_name)
-            return select(bucket.sorted_names, bucket.objects, query)
+            names = bucket.sorted_names
+            if query.include_folders and bucket.folders:
+                names = sorted([*names, *bucket.folders.keys() - bucket.objects.keys()])
+            return select(names, bucket.objects, query)
+
+    def folder(self, bucket_name: str, name: str) -> Folder:
+        if folder := self._hierarchical(bucket_name).folders.get(name):
+            return folder
+        raise ApiError(404, f"No such folder: {bucket_name}/{name}")
+
+    def list_folders(self, bucket_name: str, query: Query) -> Page[Folder]:
+        with self._lock:
+            folders = self._hierarchical(bucket_name).folders
+            return select(sorted(folders), folders, query)
+
+    def create_folder(self, bucket_name: str, name: str, *, parents: bool) -> Folder:
+        _check_object_name(name[:-1])
+        with self._lock:
+            bucket = self._hierarchical(bucket_name)
+            if name in bucket.folders:
+                raise ApiError(409, f"The folder {name} already exists.")
+            parent = name[: name.rfind("/", 0, -1) + 1]
+            if parent and not parents:
+                self.folder(bucket_name, parent)
+            bucket.add_folders(name, self._tick())
+            return bucket.folders[name]
+
+    def delete_folder(self, bucket_name: str, name: str) -> None:
+        with self._lock:
+            self.folder(bucket_name, name)
+            inside = Query(name, start="", page_size=1, delimiter="/", include_folders=True)
+            page = self.list_objects(bucket_name, inside)
+            if page.items or page.prefixes:
+                raise ApiError(409, f"The folder {name} is not empty.")
+            del self.bucket(bucket_name).folders[name]
 
     def get(self, target: Target) -> Object:
         with self._lock:
@@ -149,9 +213,12 @@ class Store:
     def put(self, target: Target, draft: Draft) -> Object:
         with self._lock:
             self.check_writable(target)
-            now = self._tick()
+            bucket, now = self.bucket(target.bucket), self._tick()
+            live = bucket.objects.get(target.name)
+            if bucket.settings.limit_writes and live and now - live.generation < _A_SECOND:
+                raise ApiError(429, f"The object {target} exceeded the rate limit for mutations.")
             item = Object(target.bucket, target.name, draft, now, metageneration=1, updated=now)
-            self.bucket(target.bucket).add(item)
+            bucket.add(item)
             return item
 
     def update(self, target: Target, change: Callable[[Attributes], Attributes]) -> Object:
@@ -206,6 +273,12 @@ class Store:
                 for name in {source.name for source in sources} - {target.name}:
                     self.bucket(target.bucket).discard(name)
             return composed
+
+    def _hierarchical(self, name: str) -> Bucket:
+        bucket = self.bucket(name)
+        if not bucket.settings.hierarchical:
+            raise ApiError(409, "The bucket does not support hierarchical namespace.")
+        return bucket
 
     def _tick(self) -> int:
         """The time in µs, never the same twice, so that it can serve as a generation."""

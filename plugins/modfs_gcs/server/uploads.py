@@ -43,12 +43,12 @@ class Upload:
         return cls(
             parse_target(request, bucket, name),
             parse_attributes(document, base=parse_attributes(implied)),
-            hashes + _header_hashes(request),
+            hashes + header_hashes(request),
             wants_md5="md5Hash" in request.query.get("fields", ""),
         )
 
     def publish(self, store: Store, content: Content, last_request: Request) -> Json:
-        hashes = self.hashes + _header_hashes(last_request)
+        hashes = self.hashes + header_hashes(last_request)
         for kind, provided in hashes:
             check_hash(kind.upper(), provided, content.md5 if kind == "md5" else content.crc32c)
         has_md5 = self.wants_md5 or "md5" in dict(hashes) or content.size <= _ALWAYS_MD5_UP_TO
@@ -176,7 +176,7 @@ class Uploads:
             raise ApiError(404, "No such upload.") from None
 
 
-def _header_hashes(request: Request) -> list[tuple[str, str]]:
+def header_hashes(request: Request) -> list[tuple[str, str]]:
     header = ",".join(request.headers.get_all("X-Goog-Hash", []))
     return re.findall(r"\b(crc32c|md5)=([^,\s]*)", header)
 
