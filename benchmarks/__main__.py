@@ -13,6 +13,8 @@ GROUPS = [
     "startup",
     "checkpoint",
     "memory",
+    "gcs",
+    "gcs_memory",
 ]
 
 

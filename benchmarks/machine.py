@@ -7,7 +7,17 @@ from pathlib import Path
 
 from benchmarks.harness import CHECKOUT
 
-_LIBRARIES = ("modfs", "numpy", "fsspec", "safetensors", "torch", "orbax-checkpoint")
+_LIBRARIES = (
+    "modfs",
+    "numpy",
+    "fsspec",
+    "safetensors",
+    "torch",
+    "orbax-checkpoint",
+    "google-cloud-storage",
+    "gcsfs",
+    "obstore",
+)
 
 
 def describe_machine() -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import xxhash
@@ -13,19 +13,21 @@ from modfs.checkpoint import boxes
 from modfs.checkpoint.index import Shard, WrittenShard
 from modfs.checkpoint.kinds import kind_named
 from modfs.checkpoint.tensors import CHUNK_SIZE, CODES, DTYPES, OutgoingPiece, Spec, bytes_of
+from modfs.checkpoint.transfers import is_remote
 from modfs.errors import InvalidArgument
 from modfs.files.location import Location
 from modfs.files.progress import Meter
 from modfs.threads import map_in_threads
 
 Feed: TypeAlias = Callable[[Sequence[OutgoingPiece]], Iterator[bytes | memoryview]]
-"""Yields the chunks of the pieces in order. Each is valid until the next is asked for."""
+"""Yields the pieces in order, as runs of whole chunks. Each is valid until the next is asked for."""
 
 MAX_HEADER_SIZE = 100_000_000  # The safetensors library's own limit.
 MIN_SHARD_SIZE = 16 << 20
 MAX_SHARD_SIZE = 4 << 30
 MAX_SHARD_PIECES = 100_000
 _HEADER_ALIGNMENT = 64
+_REMOTE_STEP = 256 << 20  # A store can send a large write with no copy, and in parallel.
 _SMALL = 64 << 10  # Below this, a copy costs less than a call to the store.
 
 
@@ -95,20 +97,32 @@ def write_shard(
             advance(len(data))
 
         file.write(memoryview(header))
-        for chunk in feed(pieces):
-            digests += xxhash.xxh3_64_digest(chunk)
-            is_small = len(chunk) < _SMALL
+        step = _REMOTE_STEP if is_remote(location) else CHUNK_SIZE
+        for run in _cut(feed(pieces), step):
+            if len(run) <= CHUNK_SIZE:
+                digests += xxhash.xxh3_64_digest(run)
+            else:
+                digests += b"".join(map(xxhash.xxh3_64_digest, _cut([run], CHUNK_SIZE)))
+            is_small = len(run) < _SMALL
             if pending and (not is_small or len(pending) >= CHUNK_SIZE):
                 write(pending)
                 pending = bytearray()
             if is_small:
-                pending += chunk
+                pending += run
             else:
-                write(chunk)
+                write(run)
         if pending:
             write(pending)
     shard = Shard(location.name, size, len(header), xxhash.xxh3_64_digest(header))
     return WrittenShard(shard, pieces, bytes(digests))
+
+
+def _cut(runs: Iterable[bytes | memoryview], size: int) -> Iterator[bytes | memoryview]:
+    for run in runs:
+        if len(run) <= size:
+            yield run
+        else:
+            yield from (run[start : start + size] for start in range(0, len(run), size))
 
 
 def array_chunks(pieces: Sequence[OutgoingPiece]) -> Iterator[bytes | memoryview]:
@@ -123,9 +137,7 @@ def array_chunks(pieces: Sequence[OutgoingPiece]) -> Iterator[bytes | memoryview
         if array.dtype.isnative and spec.nbytes < _SMALL:
             yield array.tobytes()
         elif array.dtype.isnative and array.flags.c_contiguous:
-            memory = bytes_of(array).data
-            for start in range(0, spec.nbytes, CHUNK_SIZE):
-                yield memory[start : start + CHUNK_SIZE]
+            yield bytes_of(array).data
         else:
             scratch = memoryview(bytearray(min(spec.nbytes, CHUNK_SIZE)))
             for start in range(0, spec.nbytes, CHUNK_SIZE):

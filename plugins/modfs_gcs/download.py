@@ -10,6 +10,7 @@ from modfs.errors import Changed, DataLoss, NotFound
 from modfs.threads import map_in_threads
 from modfs_gcs import crc32c
 from modfs_gcs.api import Bucket, Object, object_path
+from modfs_gcs.pages import prefer_huge_pages
 from modfs_gcs.retry import CHECKSUM_ATTEMPTS, Transient
 from modfs_gcs.transport import PIECE_SIZE, Reply
 
@@ -34,6 +35,7 @@ class Download:
         The whole object is checked, and fetched again if it was damaged on the way.
         `reply` is an open download from `offset`, to be used first.
         """
+        prefer_huge_pages(buffer)
         crc = self._fill_ranges(offset, buffer, reply)
         if len(buffer) == self.source.size:
             for _ in range(CHECKSUM_ATTEMPTS - 1):
@@ -73,13 +75,11 @@ class Download:
                     reply = self._request(offset + done, len(buffer) - done)
                 with transport.receiving(reply):
                     self._seek(reply, offset + done)
-                    if not buffer:
-                        reply.read()  # Only a reply that was read frees its connection.
                     while done < len(buffer):
-                        piece = self._read(reply, len(buffer) - done, offset + done)
-                        buffer[done : done + len(piece)] = piece
-                        crc = crc32c.extend(crc, piece)
-                        done += len(piece)
+                        with buffer[done : done + PIECE_SIZE] as piece:
+                            count = self._read(reply, piece, offset + done)
+                            crc = crc32c.extend(crc, piece[:count])
+                        done += count
                         backoff.reset()
             except Transient as failure:
                 transport.wait(backoff, failure)
@@ -102,14 +102,15 @@ class Download:
         if position > offset:
             raise Transient(f"the reply starts at byte {position}, not {offset}")
         while position < offset:
-            position += len(self._read(reply, offset - position, offset))
+            skipped = memoryview(bytearray(min(offset - position, PIECE_SIZE)))
+            position += self._read(reply, skipped, offset)
 
-    def _read(self, reply: Reply, most: int, position: int) -> bytes:
-        piece = reply.read(min(most, PIECE_SIZE), decode_content=False)
-        if not piece:
+    def _read(self, reply: Reply, piece: memoryview, position: int) -> int:
+        count = self._bucket.transport.read_into(reply, piece)
+        if not count:
             # The size seen on opening is what tells an interruption from the end of the file.
             raise Transient(f"the read was interrupted at byte {position} of {self.source.size}")
-        return piece
+        return count
 
     def _changed(self) -> Changed:
         return Changed("the file was replaced or deleted while it was read", self._uri)

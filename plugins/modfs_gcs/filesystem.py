@@ -6,7 +6,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from modfs.abi import (
     Capability,
@@ -24,9 +24,10 @@ from modfs.object_store import ObjectStore
 from modfs_gcs import options as gcs_options
 from modfs_gcs.api import Bucket, Object
 from modfs_gcs.appender import LONGEST_KEY, STAGING_PREFIX, Appender, is_staging
+from modfs_gcs.composite import CompositeWriter
 from modfs_gcs.download import Download, read_latest
 from modfs_gcs.folders import Folders
-from modfs_gcs.reader import Reader
+from modfs_gcs.reader import Reader, Streams
 from modfs_gcs.retry import Transient
 from modfs_gcs.transport import Transport
 from modfs_gcs.writer import Writer
@@ -34,6 +35,9 @@ from modfs_gcs.writer import Writer
 __all__ = ["GCSFileSystem"]
 
 _BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,221}")
+# A writer holds up to 16 MiB, so these two bound the memory of a tree copy.
+_SMALL_COPY = 1024 * 1024
+_MOST_LARGE_COPIES = 8
 
 
 class GCSFileSystem(ObjectStore):
@@ -58,6 +62,8 @@ class GCSFileSystem(ObjectStore):
         super().__init__(scheme, authority, options)
         self.concurrency = options.concurrency
         self._lock = threading.Lock()
+        self._large_copies = threading.Semaphore(_MOST_LARGE_COPIES)
+        self._streams = Streams()
         self._connection: tuple[Bucket, Folders] | None = None
 
     def close(self) -> None:
@@ -129,7 +135,7 @@ class GCSFileSystem(ObjectStore):
     def open_read(self, path: str) -> RandomAccessFile:
         with self.expecting_file(path) as key:
             source = self._bucket.get(key)
-        return Reader(self._download(source), self._stat(source))
+        return Reader(self._download(source), self._stat(source), self._streams)
 
     def read_bytes(self, path: str, offset: int, length: int | None) -> bytes:
         if length == 0:  # No range can say that.
@@ -141,7 +147,9 @@ class GCSFileSystem(ObjectStore):
                 raise NotFound("no such file", self.uri(path)) from error
 
     def open_write(self, path: str, options: WriteOptions) -> WritableFile:
-        return Writer(self._bucket, self._new_key(path), options.mode is WriteMode.CREATE)
+        key, exclusive = self._new_key(path), options.mode is WriteMode.CREATE
+        threads = self.concurrency if self.options.parallel_uploads else 1
+        return CompositeWriter(self._bucket, key, exclusive, threads)
 
     def open_append(self, path: str) -> WritableFile:
         return Appender(self._bucket, self._new_key(path))
@@ -171,7 +179,9 @@ class GCSFileSystem(ObjectStore):
                 if source.options == self.options:
                     raise
                 # Each bucket has its own account, and ours may not read the other.
-        return super().copy_from(source, source_path, path, options, progress)
+        is_small = options.size_hint is not None and options.size_hint <= _SMALL_COPY
+        with nullcontext() if is_small else self._large_copies:
+            return super().copy_from(source, source_path, path, options, progress)
 
     # Staging objects, which no listing shows.
 

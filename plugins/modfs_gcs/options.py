@@ -32,6 +32,8 @@ class Options:
     """Seconds without progress after which a failing request is not tried again."""
     concurrency: int = 32
     """How many transfers one call runs at once."""
+    parallel_uploads: bool = True
+    """Send a very large write as parts, which the service joins. The object then has no MD5."""
 
     def __post_init__(self) -> None:
         if self.anonymous + (self.key_file is not None) + (self.credentials is not None) > 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import http.client
 import json
 import logging
 import os
@@ -9,7 +10,7 @@ import re
 import urllib.request
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from urllib.parse import unquote, urlsplit
 
 import certifi
@@ -120,9 +121,20 @@ class Transport:
         try:
             with self._network():
                 yield
+                if _body(reply).length == 0:
+                    reply.drain_conn()  # This is how urllib3 learns that the end was reached.
         finally:
             reply.close()
             reply.release_conn()
+
+    def read_into(self, reply: Reply, buffer: memoryview) -> int:
+        """Receive a streamed reply's next bytes, as they were sent. At its end, return 0."""
+        try:
+            return _body(reply).readinto(buffer)
+        except TimeoutError as error:
+            raise Transient(f"{self.endpoint} was silent for {self._options.timeout} s") from error
+        except (OSError, http.client.HTTPException) as error:
+            raise Transient(f"the connection to {self.endpoint} broke ({error!r})") from error
 
     @contextmanager
     def _network(self) -> Iterator[None]:
@@ -180,6 +192,11 @@ def parse_json(reply: Reply) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise Transient("the reply is not the JSON that Cloud Storage sends")
     return document
+
+
+def _body(reply: Reply) -> http.client.HTTPResponse:
+    """Return the stream below urllib3, whose own `readinto` reads into `bytes` and copies."""
+    return cast(http.client.HTTPResponse, cast(urllib3.HTTPResponse, reply)._fp)
 
 
 def _make_pool(endpoint: str, options: Options) -> urllib3.PoolManager:

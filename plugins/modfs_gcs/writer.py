@@ -43,13 +43,18 @@ class Writer(WritableFile):
 
     def publish(self) -> Object:
         """Commit, and return the object that was made."""
-        self._settle()
+        self.settle()
         rest = memoryview(self._chunk)[: self._filled]
         self._chunk, self._spare = bytearray(), bytearray()
         self.may_be_published = True
         if self._upload is None:
             return self._bucket.insert(self._key, rest, self._exclusive)
         return self._upload.finish(rest)
+
+    def unsent(self) -> memoryview | None:
+        """Return all that was written, or None if some of it has left."""
+        self.settle()
+        return None if self._upload else memoryview(self._chunk)[: self._filled]
 
     def fail(self, error: BaseException) -> None:
         """Raise `error` from every later attempt to write or to publish."""
@@ -99,12 +104,12 @@ class Writer(WritableFile):
             self._sender = sender
 
     def _idle_upload(self) -> Upload:
-        self._settle()
+        self.settle()
         if self._upload is None:
             self._upload = Upload(self._bucket, self._key, self._exclusive)
         return self._upload
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         """Wait for the chunk under way, and raise if anything has failed."""
         if self._sender is not None:
             self._sender.join()

@@ -1,0 +1,145 @@
+"""One very large write as parts that travel side by side, since each connection is capped."""
+
+from __future__ import annotations
+
+import json
+import posixpath
+from contextlib import suppress
+
+from modfs.abi import WritableFile
+from modfs.errors import Changed, Error, NotFound, PermissionDenied, Unavailable
+from modfs.threads import map_in_threads
+from modfs_gcs import crc32c
+from modfs_gcs.api import JSON_HEADERS, Bucket, Object, describe_upload, new_id, object_path
+from modfs_gcs.appender import LONGEST_KEY, STAGING_PREFIX
+from modfs_gcs.transport import parse_json
+from modfs_gcs.upload import Upload
+from modfs_gcs.writer import Writer
+
+LARGE_WRITE = 64 * 1024 * 1024
+_MOST_PARTS = 8
+
+
+class CompositeWriter(WritableFile):
+    """A plain writer, unless the file opens with a large write.
+
+    That goes straight from the caller's memory to staging objects, what follows goes to one more,
+    and the commit joins them under the checksum of the whole.
+    """
+
+    def __init__(self, bucket: Bucket, key: str, exclusive: bool, concurrency: int) -> None:
+        self._bucket = bucket
+        self._key = key
+        self._exclusive = exclusive
+        self._threads = min(concurrency, _MOST_PARTS)
+        self._may_split = self._threads > 1
+        self._writer = Writer(bucket, key, exclusive)
+        self._staged: list[str] = []
+        """Every name that may hold a part, even if no reply said so."""
+        self._parts: list[Object] = []
+
+    def write(self, data: memoryview) -> None:
+        try:
+            if len(data) >= LARGE_WRITE and self._may_split:
+                self._may_split = False
+                head = self._writer.unsent()
+                if head is not None and self._can_stage():
+                    return self._send_parts(head, data)
+            return self._writer.write(data)
+        except BaseException as error:
+            self._writer.fail(error)
+            raise
+
+    def tell(self) -> int:
+        return sum(part.size for part in self._parts) + self._writer.tell()
+
+    def commit(self) -> None:
+        if not self._parts:
+            return self._writer.commit()
+        try:
+            self._writer.settle()
+            tail = [self._writer.publish()] if self._writer.tell() else []
+            self._join([*self._parts, *tail])
+        except BaseException:
+            self.abort()
+            raise
+        return self._staged.clear()
+
+    def abort(self) -> None:
+        self._writer.abort()
+        staged, self._staged = self._staged, []
+        map_in_threads(self._discard, staged, len(staged))
+
+    def _can_stage(self) -> bool:
+        """Whether parts can be read and deleted, which a role or a retention policy may forbid."""
+        probe = self._staging_key()
+        if len(probe.encode()) > LONGEST_KEY:
+            return False
+        try:
+            self._bucket.find(probe)
+            self._staged.append(probe)
+            self._bucket.insert(probe, memoryview(b""), exclusive=False)
+            with suppress(NotFound):
+                self._bucket.delete(probe)
+        except PermissionDenied:
+            return False
+        self._staged.clear()
+        return True
+
+    def _send_parts(self, head: memoryview, data: memoryview) -> None:
+        size = -(-len(data) // self._threads)
+        starts = range(0, len(data), size)
+        self._staged = [self._staging_key() for _ in range(len(starts) + 1)]
+
+        def send(number: int) -> Object:
+            upload = Upload(self._bucket, self._staged[number], exclusive=False)
+            try:
+                if number == 0:
+                    upload.send(head)
+                return upload.finish(data[starts[number] : starts[number] + size])
+            except BaseException as error:
+                upload.cancel()
+                if isinstance(error, Error):
+                    error.uri = self._bucket.uri(self._key)
+                raise
+
+        self._parts = map_in_threads(send, range(len(starts)), self._threads)
+        self._writer = Writer(self._bucket, self._staged[-1], exclusive=False)
+
+    def _join(self, parts: list[Object]) -> None:
+        bucket, key, write_id = self._bucket, self._key, new_id()
+        destination = describe_upload(key, write_id)
+        if all(part.crc is not None for part in parts):
+            crc = 0
+            for part in parts:
+                crc = crc32c.combine(crc, part.crc or 0, part.size)
+            destination["crc32c"] = crc32c.encode(crc)
+        request = {
+            "destination": destination,
+            "sourceObjects": [{"name": p.key, "generation": str(p.generation)} for p in parts],
+            "deleteSourceObjects": True,
+        }
+        body = (json.dumps(request).encode(),)
+        url = bucket.url(
+            f"{object_path(key)}/compose", ifGenerationMatch=0 if self._exclusive else None
+        )
+
+        def attempt() -> Object:
+            uri = bucket.uri(key)
+            reply = bucket.transport.send("POST", url, uri, headers=JSON_HEADERS, body=body)
+            return Object.parse(parse_json(reply))
+
+        try:
+            bucket.once(key, attempt, lambda: bucket.find_write(key, write_id))
+        except Changed as error:
+            raise bucket.taken(key) from error
+        except NotFound as error:
+            message = "a part was deleted before the upload ended: write the file again"
+            raise Unavailable(message, bucket.uri(key)) from error
+
+    def _discard(self, key: str) -> None:
+        with suppress(Error):  # What stays is hidden, and a sweep deletes it.
+            self._bucket.delete(key)
+
+    def _staging_key(self) -> str:
+        return posixpath.join(posixpath.dirname(self._key), STAGING_PREFIX + new_id())
