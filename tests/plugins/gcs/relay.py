@@ -1,4 +1,7 @@
-"""A loopback relay in front of the local server, which records requests and spoils chosen ones."""
+"""A loopback relay, for what the local server's own faults and log do not cover.
+
+It shows headers and bodies, acts between a change and its reply, and plays a server that is wrong.
+"""
 
 import http.client
 import json
@@ -103,20 +106,12 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_PUT = do_POST = do_DELETE = relay
 
 
-def passes(request, forward):
-    return forward(request)
-
-
 def answers(document, status=200):
     return lambda request, forward: Reply(status, json.dumps(document).encode())
 
 
 def refuses(status, message="refused"):
     return answers({"error": {"message": message}}, status)
-
-
-def drops_request(request, forward):
-    return None
 
 
 def loses_reply(then=lambda: None):
@@ -138,6 +133,10 @@ def cuts_reply(size, *, admitting=False):
     return action
 
 
+def passes(request, forward):
+    return forward(request)
+
+
 def flips_reply(request, forward):
     reply = forward(request)
     reply.body = _flipped(reply.body, len(reply.body) // 2)
@@ -147,18 +146,6 @@ def flips_reply(request, forward):
 def flips_request(request, forward):
     request.body = _flipped(request.body, len(request.body) // 2)
     return forward(request)
-
-
-def keeps(size):
-    """Pass on only the start of an upload's chunk."""
-
-    def action(request, forward):
-        start = int(re.match(r"bytes (\d+)", request.headers["Content-Range"])[1])
-        span = f"{start}-{start + size - 1}" if size else "*"
-        headers = {"Content-Range": f"bytes {span}/*"}
-        return forward(Request("PUT", request.path, headers, request.body[:size]))
-
-    return action
 
 
 def _flipped(data, position):

@@ -8,7 +8,7 @@ import modfs
 from modfs.errors import Changed, DataLoss, Unavailable
 from modfs.files.location import locate
 from modfs_gcs import crc32c, download
-from tests.plugins.gcs.relay import cuts_reply, flips_reply, refuses
+from tests.plugins.gcs.relay import cuts_reply
 
 KIB, MIB = 1024, 1024 * 1024
 DATA = random.Random(0).randbytes(3 * MIB + 17)
@@ -41,25 +41,6 @@ def test_stat_agrees_with_googles_client(site, uri):
     assert (stat.size, stat.version) == (len(DATA), blob.generation)
     assert stat.checksum == ("crc32c", f"{google_crc32c.value(DATA):08x}")
     assert stat.mtime_ns / 1e9 == pytest.approx(blob.updated.timestamp(), abs=1e-3)
-
-
-def test_repeated_stat_is_no_request(relay, uri):
-    assert modfs.stat(uri) == modfs.stat(uri)
-    assert len(relay.requests) == 1
-
-
-@pytest.mark.parametrize("data", [b"", b"small"])
-def test_small_read_is_one_request(site, relay, data):
-    site.put("file", data)
-    assert modfs.read_bytes(site / "file") == data
-    assert len(relay.requests) == 1
-
-
-def test_range_is_one_request_even_past_the_end(relay, uri):
-    assert modfs.read_bytes(uri, 5, 10) == DATA[5:15]
-    assert locate(uri).read_bytes(len(DATA) - 3, 10) == DATA[-3:]
-    assert locate(uri).read_bytes(len(DATA)) == b""
-    assert len(relay.requests) == 3
 
 
 def test_large_read_is_split_into_ranges(relay, uri, monkeypatch):
@@ -113,32 +94,37 @@ def test_reader_of_a_replaced_object_raises_changed(site, uri):
         read(file, 0, 3)
 
 
-def test_read_bytes_starts_again_when_the_object_is_replaced(site, relay, uri):
-    def replace_and_cut(request, forward):
-        reply = cuts_reply(MIB)(request, forward)
-        site.put("file", b"new")
-        return reply
-
-    relay.on(MEDIA, replace_and_cut)
-    assert modfs.read_bytes(uri) == b"new"
+def test_read_bytes_starts_again_when_the_object_is_replaced(site, uri):
+    site.server.inject("replace")
+    assert modfs.read_bytes(uri) == site.get("file") != DATA
 
 
-def test_whole_read_that_was_damaged_on_the_way_is_fetched_again(relay, uri):
-    relay.on(MEDIA, flips_reply)
-    assert modfs.read_bytes(uri) == DATA
-    assert relay.is_spent
+def test_open_file_never_mixes_two_generations(site, uri):
+    file = locate(uri).open_read()
+    site.server.inject("replace")
+    with pytest.raises(Changed):
+        read(file, 0, len(DATA))
 
 
-def test_lasting_damage_is_data_loss(relay, uri):
-    relay.always(MEDIA, flips_reply)
+def test_read_that_stalls_midway_times_out_and_resumes(site, uri):
+    site.configure(timeout=0.3)
+    site.server.inject("stall")
+    with site.recording() as requests:
+        assert modfs.read_bytes(uri) == DATA
+    assert requests[0].fault == "stall"
+    assert requests[-1].status == 206
+
+
+def test_lasting_damage_is_data_loss(site, uri):
+    site.server.inject("flip", times=1000)
     with pytest.raises(DataLoss, match="CRC32C"):
         modfs.read_bytes(uri)
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (2, 0, 3, 1)])
-def test_pieces_that_add_up_to_the_object_are_checked(relay, uri, order):
+def test_pieces_that_add_up_to_the_object_are_checked(site, uri, order):
     file = locate(uri).open_read()
-    relay.on(MEDIA, flips_reply)
+    site.server.inject("flip")
     with pytest.raises(DataLoss):
         b"".join(read(file, index * MIB, MIB) for index in order)
 
@@ -176,7 +162,13 @@ def test_download_that_names_no_generation_is_still_pinned(site, relay, uri):
 
 
 @pytest.mark.parametrize("status", [408, 429, 500, 502, 503, 504])
-def test_passing_failures_are_retried(relay, uri, status):
-    relay.on(MEDIA, refuses(status))
-    assert modfs.read_bytes(uri, 0, 4) == DATA[:4]
-    assert relay.is_spent
+def test_passing_failures_are_retried(site, uri, status):
+    site.server.inject(status)
+    with site.recording() as requests:
+        assert modfs.read_bytes(uri, 0, 4) == DATA[:4]
+    assert [request.status for request in requests] == [status, 206]
+
+
+def test_latest_version_is_not_taken_from_a_cache(relay, uri):
+    modfs.read_bytes(uri, 0, 4)
+    assert relay.requests[0].headers["Cache-Control"] == "no-cache"

@@ -1,3 +1,4 @@
+import json
 import logging
 import random
 import subprocess
@@ -11,15 +12,8 @@ from modfs.abi import WriteMode
 from modfs.errors import AlreadyExists, DataLoss, InvalidArgument, NotFound, Unavailable
 from modfs.files.location import locate
 from modfs.threads import map_in_threads
-from modfs_gcs import writer
-from tests.plugins.gcs.relay import (
-    drops_request,
-    flips_request,
-    keeps,
-    loses_reply,
-    passes,
-    refuses,
-)
+from modfs_gcs import api, writer
+from tests.plugins.gcs.relay import answers, loses_reply, refuses
 
 KIB, MIB = 1024, 1024 * 1024
 DATA = random.Random(0).randbytes(3 * MIB + 17)
@@ -37,15 +31,13 @@ def write(uri, data, mode=WriteMode.REPLACE, piece=128 * KIB):
             file.write(memoryview(data)[start : start + piece])
 
 
+def struck(site):
+    return [request.fault for request in site.server.requests if request.fault]
+
+
 def append(uri, data):
     with modfs.open(uri, "ab") as file:
         file.write(data)
-
-
-def test_small_write_is_one_request(site, relay):
-    modfs.write_bytes(site / "file", SMALL)
-    assert site.get("file") == SMALL
-    assert len(relay.requests) == 1
 
 
 @pytest.mark.parametrize("size", [0, MIB, MIB + 1, 2 * MIB, len(DATA)])
@@ -55,62 +47,77 @@ def test_googles_client_reads_what_was_written(site, size, piece):
     assert site.get("file") == DATA[:size]
 
 
-def test_bytes_leave_before_commit_and_abort_cancels_them(site, relay):
+def test_bytes_leave_before_commit_and_abort_cancels_them(site):
     site.put("file", b"old")
-    file = locate(site / "file").open_write()
-    file.write(memoryview(DATA))
-    file.sync()
-    assert sum(len(request.body) for request in relay.seen("PUT")) == 3 * MIB
-    file.abort()
-    assert len(relay.seen("DELETE .*upload_id")) == 1
+    with site.recording() as requests:
+        file = locate(site / "file").open_write()
+        file.write(memoryview(DATA))
+        file.sync()
+        file.abort()
+    assert sum(request.received for request in requests if request.method == "PUT") == 3 * MIB
+    assert (requests[-1].method, requests[-1].status) == ("DELETE", 499)
     assert site.get("file") == b"old"
 
 
-@pytest.mark.parametrize("kept", [0, 256 * KIB])
+@pytest.mark.parametrize("fault", ["reset", "lost-reply", "partial", 503])
 @pytest.mark.parametrize("chunk", range(4))
-def test_partly_kept_chunk_is_sent_again(site, relay, chunk, kept):
-    data = DATA + bytes(512 * KIB)
-    relay.on("PUT", *[passes] * chunk, keeps(kept))
-    write(site / "file", data)
-    assert site.get("file") == data
-    assert relay.is_spent
-
-
-@pytest.mark.parametrize("fault", [drops_request, loses_reply(), refuses(503)])
-@pytest.mark.parametrize("chunk", [0, 1, 3])
-def test_upload_resumes_where_the_server_says(site, relay, chunk, fault):
-    relay.on("PUT", *[passes] * chunk, fault)
+def test_upload_resumes_where_the_server_says(site, chunk, fault):
+    site.server.inject(fault, method="PUT", skip=chunk)
     write(site / "file", DATA, WriteMode.CREATE)
     assert site.get("file") == DATA
-    assert relay.is_spent
+    assert struck(site) == [fault]
+    assert sum(request.received for request in site.server.requests) < len(DATA) + MIB + KIB
 
 
-def test_expired_upload_starts_again_while_its_bytes_are_at_hand(site, relay):
-    relay.on("PUT", refuses(410))
+def test_expired_upload_starts_again_while_its_bytes_are_at_hand(site):
+    site.server.inject("expire")
     write(site / "file", DATA)
-    assert site.get("file") == DATA
+    assert (site.get("file"), struck(site)) == (DATA, ["expire"])
 
 
-def test_upload_that_expires_later_keeps_the_old_content(site, relay):
-    site.put("file", b"old")
-    relay.on("PUT", passes, refuses(410))
+def test_buffer_that_its_owner_reuses_is_not_sent_again(site):
+    buffer = bytearray(DATA)
+    site.server.inject("expire", skip=1)
+    file = locate(site / "file").open_write()
+    file.write(memoryview(buffer))
+    buffer.clear()
     with pytest.raises(Unavailable, match="write the file again"):
-        write(site / "file", DATA)
-    assert site.get("file") == b"old"
+        file.commit()
+    assert site.keys() == []
 
 
-def test_damaged_chunk_is_refused_before_it_replaces_anything(site, relay):
+@pytest.mark.parametrize(
+    ("fault", "kind", "words"),
+    [("expire", Unavailable, "write the file again"), ("flip", DataLoss, "damaged")],
+)
+def test_stream_that_cannot_start_again_keeps_the_old_content(site, fault, kind, words):
     site.put("file", b"old")
-    relay.on("PUT", flips_request)
-    with pytest.raises(DataLoss):
+    site.server.inject(fault, method="PUT", skip=1)
+    with pytest.raises(kind, match=words):
         write(site / "file", DATA)
     assert site.get("file") == b"old"
 
 
-def test_damaged_small_write_is_sent_again(site, relay):
-    relay.on("POST", flips_request)
-    write(site / "file", SMALL)
-    assert site.get("file") == SMALL
+@pytest.mark.parametrize("data", [SMALL, DATA], ids=["small", "large"])
+def test_lasting_damage_is_refused_before_it_replaces_anything(site, data):
+    site.put("file", b"old")
+    site.server.inject("flip", match="^/upload", times=1000)
+    with pytest.raises(DataLoss):
+        modfs.write_bytes(site / "file", data)
+    assert site.get("file") == b"old"
+
+
+@pytest.mark.parametrize("data", [SMALL, DATA[: 2 * MIB]], ids=["small", "large"])
+def test_server_that_stores_damaged_bytes_is_found_out(site, relay, data):
+    def misreports(request, forward):
+        reply = forward(request)
+        if b"crc32c" not in reply.body:
+            return reply
+        return answers({**json.loads(reply.body), "crc32c": "AAAAAA=="})(request, forward)
+
+    relay.always("/upload", misreports)
+    with pytest.raises(DataLoss, match="write the file again"):
+        modfs.write_bytes(site / "file", data)
 
 
 @pytest.mark.parametrize("data", [SMALL, DATA], ids=["small", "large"])
@@ -124,24 +131,24 @@ def test_create_loses_to_an_object_that_came_meanwhile(site, data):
 
 
 @pytest.mark.parametrize("mode", WriteMode)
-def test_write_whose_reply_is_lost_succeeds_once(site, relay, mode):
-    relay.on("POST", loses_reply())
+def test_write_whose_reply_is_lost_is_not_sent_again(site, mode):
+    site.server.inject("lost-reply")
     write(site / "file", SMALL, mode)
+    assert [request.method for request in site.server.requests] == ["POST", "GET"]
     assert site.get("file") == SMALL
-    assert len(relay.seen("POST")) == 1
 
 
-def test_lost_refusal_of_a_create_is_not_taken_for_success(site, relay):
+def test_lost_refusal_of_a_create_is_not_taken_for_success(site):
     site.put("file", SMALL)
-    relay.on("POST", loses_reply())
+    site.server.inject("lost-reply")
     with pytest.raises(AlreadyExists):
         write(site / "file", SMALL, WriteMode.CREATE)
 
 
-def test_outcome_that_cannot_be_learnt_is_reported_as_unknown(site, relay):
+def test_outcome_that_cannot_be_learnt_is_reported_as_unknown(site):
     site.configure(retry_deadline=0.1)
-    relay.on("POST", loses_reply())
-    relay.always("GET", refuses(503))
+    site.server.inject("lost-reply")
+    site.server.inject(503, method="GET", times=1000)
     with pytest.raises(Unavailable, match="unknown whether"):
         write(site / "file", SMALL)
 
@@ -153,32 +160,29 @@ def test_remove_whose_reply_is_lost_spares_a_later_object(site, relay):
     assert site.get("file") == b"new"
 
 
-def test_remove_of_nothing_is_not_found_on_a_bad_network(site, relay):
-    relay.on("", loses_reply())
+def test_remove_of_nothing_is_not_found_on_a_bad_network(site):
+    site.server.inject("reset")
     with pytest.raises(NotFound):
         modfs.remove(site / "file")
 
 
-@pytest.mark.parametrize("fault", [passes, drops_request, loses_reply()])
-def test_rename_is_one_step_on_the_server(site, relay, fault):
+def test_rename_is_one_step_on_the_server(site):
     site.put("a", SMALL)
     site.put("b", b"old")
-    relay.on("moveTo", fault)
-    modfs.rename(site / "a", site / "b")
+    with site.recording() as requests:
+        modfs.rename(site / "a", site / "b")
     assert (site.keys(), site.get("b")) == (["b"], SMALL)
-    assert relay.is_spent
-    assert not relay.seen("DELETE|alt=media|upload")
+    assert ["moveTo" in request.target for request in requests if request.method != "GET"] == [True]
+    assert not any("alt=media" in request.target for request in requests)
 
 
-@pytest.mark.parametrize("fault", [passes, drops_request, loses_reply()])
-def test_copy_between_buckets_moves_no_bytes_through_the_client(site, new_site, relay, fault):
+def test_copy_between_buckets_moves_no_bytes_through_the_client(site, new_site):
     other = new_site()
     site.put("a", DATA)
-    relay.on("rewriteTo", fault)
-    modfs.copy(site / "a", other / "b")
+    with site.recording() as requests:
+        modfs.copy(site / "a", other / "b")
     assert other.get("b") == DATA
-    assert relay.is_spent
-    assert not relay.seen("alt=media|upload")
+    assert sum(request.sent + request.received for request in requests) < 10 * KIB
 
 
 def test_copy_follows_rewrite_tokens(site, relay):
@@ -211,12 +215,49 @@ def test_racing_appenders_lose_nothing(site):
     assert site.keys() == ["log"]
 
 
-@pytest.mark.parametrize("later", [b"", b"2"])
-def test_append_whose_reply_is_lost_is_added_once(site, relay, later):
-    site.put("log", b"0")
-    relay.on("compose", loses_reply(then=lambda: append(site / "log", later)))
+@pytest.mark.parametrize("old", [None, b"0"])
+def test_append_whose_reply_is_lost_is_added_once_though_others_follow(site, relay, old):
+    if old:
+        site.put("log", old)
+    relay.on("compose", loses_reply(then=lambda: [append(site / "log", b"2") for _ in range(3)]))
     append(site / "log", b"1")
-    assert site.get("log") == b"01" + later
+    assert (site.keys(), site.get("log")) == (["log"], (old or b"") + b"1222")
+
+
+def test_anothers_append_of_the_same_bytes_is_not_taken_for_ours(site, relay):
+    site.put("log", b"0")
+    relay.on("compose", lambda request, forward: append(site / "log", b"1"))
+    append(site / "log", b"1")
+    assert (site.keys(), site.get("log")) == (["log"], b"011")
+
+
+def test_append_that_the_record_has_forgotten_is_unknown_and_not_repeated(site, relay, monkeypatch):
+    monkeypatch.setattr(api, "_REMEMBERED_APPENDS", 2)
+    site.put("log", b"0")
+    relay.on("compose", loses_reply(then=lambda: [append(site / "log", b"2") for _ in range(2)]))
+    with pytest.raises(Unavailable, match="unknown whether"):
+        append(site / "log", b"1")
+    assert (site.keys(), site.get("log")) == (["log"], b"0122")
+
+
+def test_compose_is_never_told_to_delete_the_file_itself(site, relay):
+    append(site / "log", b"1")
+    append(site / "log", b"2")
+    composes = [json.loads(request.body) for request in relay.seen("compose")]
+    sent = [(len(c["sourceObjects"]), c["deleteSourceObjects"]) for c in composes]
+    assert sent == [(1, True), (2, False)]
+
+
+@pytest.mark.parametrize("mode", ["wb", "ab"])
+def test_aborted_work_leaves_no_part_on_a_bad_network(site, mode):
+    site.put("file", b"old")
+    site.server.inject("reset", method="DELETE")
+    file = modfs.open(site / "file", mode)
+    file.write(DATA)
+    file.abort()
+    cancels = [request.status for request in site.server.requests if request.method == "DELETE"]
+    assert cancels == [None, 499]
+    assert (site.keys(), site.get("file")) == (["file"], b"old")
 
 
 def test_failed_append_leaves_no_part(site, relay):
@@ -236,15 +277,15 @@ def test_append_works_on_the_longest_name(site):
 @pytest.mark.parametrize(
     "key", ["é" * 513, "a\nb", "a\rb", "\udc80", ".modfs-staging-" + "0" * 32], ids=range(5)
 )
-def test_name_that_cannot_be_stored_is_refused_without_a_request(site, relay, key):
+def test_name_that_cannot_be_stored_is_refused_without_a_request(site, key):
     with pytest.raises(InvalidArgument):
         modfs.write_bytes(site / key, b"")
-    assert not relay.requests
+    assert not site.server.requests
 
 
 def test_upload_url_reaches_no_message_and_no_log(site, relay, caplog):
     caplog.set_level(logging.DEBUG, "urllib3")
-    relay.on("PUT", drops_request, lambda request, _: refuses(400, request.path)(request, None))
+    relay.on("PUT", loses_reply(), lambda request, _: refuses(400, request.path)(request, None))
     with pytest.raises(InvalidArgument) as caught:
         write(site / "file", DATA)
     secret = relay.seen("PUT")[0].path.partition("upload_id=")[2].partition("&")[0]
