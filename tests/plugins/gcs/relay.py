@@ -135,18 +135,3 @@ def cuts_reply(size, *, admitting=False):
 
 def passes(request, forward):
     return forward(request)
-
-
-def flips_reply(request, forward):
-    reply = forward(request)
-    reply.body = _flipped(reply.body, len(reply.body) // 2)
-    return reply
-
-
-def flips_request(request, forward):
-    request.body = _flipped(request.body, len(request.body) // 2)
-    return forward(request)
-
-
-def _flipped(data, position):
-    return data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]

@@ -10,13 +10,14 @@ import pytest
 import urllib3
 
 import modfs
-from modfs_gcs import writer
+from modfs_gcs import composite, writer
 from modfs_gcs.server import Server
 from modfs_gcs.server.uploads import Uploads
 from modfs_gcs.upload import QUANTUM
 
 SMALL = random.Random(0).randbytes(5000)
 LARGE = random.Random(1).randbytes(5 * QUANTUM + 17)
+HUGE = LARGE + SMALL
 BEFORE = {"d/a": SMALL, "d/b": b"old"}
 
 
@@ -47,6 +48,9 @@ OPERATIONS = {
     "write-small": Operation(lambda d: modfs.write_bytes(f"{d}/b", SMALL), UPLOAD, {"d/b": SMALL}),
     "write-large": Operation(
         lambda d: modfs.write_bytes(f"{d}/b", LARGE), RESUMABLE, {"d/b": LARGE}
+    ),
+    "write-in-parts": Operation(
+        lambda d: modfs.write_bytes(f"{d}/b", HUGE), RESUMABLE, {"d/b": HUGE}
     ),
     "create-small": Operation(lambda d: write(f"{d}/c", "xb", SMALL), UPLOAD, {"d/c": SMALL}),
     "create-large": Operation(lambda d: write(f"{d}/c", "xb", LARGE), RESUMABLE, {"d/c": LARGE}),
@@ -91,6 +95,8 @@ def sessions(monkeypatch):
 @pytest.mark.parametrize(("name", "fault"), CASES)
 def test_operation_takes_effect_once(server, sessions, monkeypatch, name, fault):
     monkeypatch.setattr(writer, "CHUNK_SIZE", 2 * QUANTUM)
+    monkeypatch.setattr(composite, "LARGE_WRITE", len(HUGE))
+    monkeypatch.setattr(composite, "_MOST_PARTS", 2)
     operation = OPERATIONS[name]
     expected = {k: v for k, v in (BEFORE | operation.changes).items() if v is not None}
     for position in itertools.count():
@@ -112,6 +118,14 @@ def test_operation_takes_effect_once(server, sessions, monkeypatch, name, fault)
         assert stored == expected, requests
         assert not any(still_open() for still_open in sessions), requests
     assert position, "the fault never struck"
+
+
+def test_upload_is_open_until_it_is_aborted(site, sessions):
+    file = modfs.open(site / "file", "wb")
+    file.write(bytes(writer.CHUNK_SIZE + 1))
+    assert any(still_open() for still_open in sessions)
+    file.abort()
+    assert not any(still_open() for still_open in sessions)
 
 
 def contents(server, bucket):

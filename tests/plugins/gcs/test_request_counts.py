@@ -1,5 +1,6 @@
 """What each call costs, counted by the server."""
 
+import logging
 import re
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 
 import modfs
 from modfs.files.location import locate
+from modfs.threads import map_in_threads
+from modfs_gcs.server import Server
 
 MIB = 1024 * 1024
 TREE = [f"tree/{a}/{b}/file" for a in range(4) for b in range(4)]
@@ -80,6 +83,15 @@ def test_rmtree_is_one_listing_and_a_delete_for_each_file(site, tree):
     assert site.keys() == []
     assert len(listings(requests)) == 1
     assert len(requests) <= len(TREE) + 3, requests
+
+
+def test_pool_keeps_a_connection_for_each_thread(caplog):
+    caplog.set_level(logging.DEBUG, "urllib3")
+    with Server(["pooled"], latency=0.05) as server:
+        modfs.configure("gs://pooled", endpoint=server.url, anonymous=True)
+        for _ in range(3):
+            map_in_threads(lambda n: modfs.write_bytes(f"gs://pooled/{n}", b""), range(32), 32)
+    assert 0 < caplog.text.count("Starting new HTTP connection") <= 32
 
 
 def test_no_call_asks_for_the_buckets_metadata(site, tree):

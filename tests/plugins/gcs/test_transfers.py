@@ -9,7 +9,7 @@ import pytest
 import modfs
 from modfs import checkpoint, errors
 from modfs_gcs import composite, filesystem, reader
-from tests.plugins.gcs.relay import flips_reply, flips_request, loses_reply, passes, refuses
+from tests.plugins.gcs.relay import loses_reply, passes, refuses
 
 MIB = 1 << 20
 DATA = random.Random(0).randbytes(4 * MIB + 3)
@@ -62,16 +62,19 @@ def test_aborted_parallel_upload_keeps_the_old_file_and_no_parts(site):
     assert (site.keys(), site.get("f")) == (["f"], b"old")
 
 
-@pytest.mark.parametrize(
-    ("pattern", "action", "error"),
-    [("PUT", flips_request, errors.DataLoss), ("compose", refuses(403), errors.PermissionDenied)],
-)
-def test_failed_parallel_upload_keeps_the_old_file_and_no_parts(
-    site, relay, pattern, action, error
-):
+def test_damaged_parallel_upload_keeps_the_old_file_and_no_parts(site):
     site.put("f", b"old")
-    relay.always(pattern, action)
-    with pytest.raises(error) as caught:
+    site.server.inject("flip", method="PUT", times=1000)
+    with pytest.raises(errors.DataLoss) as caught:
+        modfs.write_bytes(site / "f", DATA)
+    assert caught.value.uri == site / "f"
+    assert (site.keys(), site.get("f")) == (["f"], b"old")
+
+
+def test_refused_parallel_upload_keeps_the_old_file_and_no_parts(site, relay):
+    site.put("f", b"old")
+    relay.always("compose", refuses(403))
+    with pytest.raises(errors.PermissionDenied) as caught:
         modfs.write_bytes(site / "f", DATA)
     assert caught.value.uri == site / "f"
     assert (site.keys(), site.get("f")) == (["f"], b"old")
@@ -127,9 +130,9 @@ def test_long_stream_uses_several_connections_and_fetches_each_byte_once(site, r
     assert sum(int(last) + 1 - int(first) for first, last in ranges) == len(DATA)
 
 
-def test_prefetched_bytes_are_checksummed(site, relay):
+def test_prefetched_bytes_are_checksummed(site):
     site.put("f", DATA)
-    relay.on("alt=media", *[passes] * 8, flips_reply)
+    site.server.inject("flip", skip=8)
     with pytest.raises(errors.DataLoss):
         stream(site / "f")
 
@@ -182,3 +185,28 @@ def test_tree_copy_costs_one_request_for_each_small_file(site, relay, tmp_path):
     modfs.copytree(tmp_path, site / "tree")
     assert len(relay.seen("POST")) == 40
     assert len(relay.requests) <= 40 + 6
+
+
+def test_large_local_file_is_copied_in_parallel(site, relay, tmp_path, monkeypatch):
+    monkeypatch.setattr(composite, "_COPY_CHUNK_SIZE", 300_000)
+    (tmp_path / "f").write_bytes(DATA)
+    barrier, actions = meets(4)
+    relay.on("PUT", *actions)
+    reports = []
+    modfs.copy(tmp_path / "f", site / "f", progress=lambda *report: reports.append(report))
+    assert relay.is_spent
+    assert not barrier.broken
+    assert reports[-1] == (len(DATA), len(DATA))
+    assert (site.keys(), site.get("f")) == (["f"], DATA)
+
+
+def test_file_that_shrinks_during_a_parallel_copy_publishes_nothing(site, relay, tmp_path):
+    def shrinks(request, forward):
+        (tmp_path / "f").write_bytes(DATA[:MIB])
+        return forward(request)
+
+    (tmp_path / "f").write_bytes(DATA)
+    relay.on("DELETE", shrinks)
+    with pytest.raises(errors.Changed):
+        modfs.copy(tmp_path / "f", site / "f")
+    assert site.keys() == []
