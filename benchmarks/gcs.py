@@ -9,7 +9,16 @@ from functools import partial
 import numpy as np
 import safetensors.numpy
 
-from benchmarks.gcs_clients import CLIENTS, Client, Modfs, bare_read, bare_write, files_of, serve
+from benchmarks.gcs_clients import (
+    CLIENTS,
+    Client,
+    Modfs,
+    Obstore,
+    bare_read,
+    bare_write,
+    files_of,
+    serve,
+)
 from benchmarks.harness import MIB, Action, Bench, warm_memory
 from benchmarks.models import State, gpt2, size_of
 from modfs import checkpoint
@@ -36,6 +45,7 @@ def run(bench: Bench) -> None:
         network = "20 ms and 100 MB/s"
         large_object(bench, network, clients, url, 128 * MIB, {}, {}, rounds=1)
         model(bench, network, clients, state, {"gcsfs": 1 / 4})
+        clients["obstore, 128 in flight"] = Obstore(url, in_flight=128)
         small_files(bench, network, clients, dict.fromkeys(PEERS, LEVEL), rounds=3)
 
 

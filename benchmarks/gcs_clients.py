@@ -1,7 +1,8 @@
 """The local server, and four clients of it behind one interface, each used at its best.
 
-Every client is anonymous and is given the endpoint, so none looks for credentials.
-Each imports its library only when it is made, so that its memory can be measured alone.
+Every client is given the endpoint, and is anonymous or has a dummy token,
+so none looks for credentials. Each imports its library only when it is made, so that its
+memory can be measured alone.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ import subprocess
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import urlsplit
@@ -20,6 +22,7 @@ from modfs.threads import map_in_threads
 
 BUCKET = "bench"
 THREADS = 32
+"""Requests in flight for a peer that leaves the number to its caller: as many as modfs makes."""
 
 os.environ.update(
     DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA="true",
@@ -164,11 +167,17 @@ class Gcsfs:
 
 
 class Obstore:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, in_flight: int = THREADS) -> None:
         from obstore.store import GCSStore
 
+        self._gather = partial(_gather, in_flight)
         self._store = GCSStore(
-            BUCKET, base_url=url, skip_signature=True, client_options={"allow_http": True}
+            BUCKET,
+            base_url=url,
+            skip_signature=True,
+            # Its writes ignore skip_signature, and would ask the cloud's metadata address.
+            credential_provider=lambda: {"token": "anonymous", "expires_at": None},
+            client_options={"allow_http": True},
         )
 
     def read(self, key: str) -> Any:
@@ -185,14 +194,16 @@ class Obstore:
             file.writelines(self._store.get(key))
 
     def upload_tree(self, directory: Path, prefix: str) -> None:
-        _gather(lambda file: self._store.put_async(file[1], file[0]), files_of(directory, prefix))
+        self._gather(
+            lambda file: self._store.put_async(file[1], file[0]), files_of(directory, prefix)
+        )
 
     def walk(self, prefix: str) -> list[str]:
         return [found["path"] for found in self._store.list(prefix).collect()]
 
     def remove_tree(self, prefix: str) -> None:
         # Given a list, it deletes only ten at a time.
-        _gather(self._store.delete_async, self.walk(prefix))
+        self._gather(self._store.delete_async, self.walk(prefix))
 
 
 CLIENTS: dict[str, Callable[[str], Client]] = {
@@ -212,9 +223,9 @@ def files_of(directory: Path, prefix: str) -> list[tuple[Path, str]]:
     ]
 
 
-def _gather(call: Callable[[Any], Awaitable[object]], items: Iterable[Any]) -> None:
+def _gather(most: int, call: Callable[[Any], Awaitable[object]], items: Iterable[Any]) -> None:
     async def run() -> None:
-        slots = asyncio.Semaphore(4 * THREADS)
+        slots = asyncio.Semaphore(most)
 
         async def one(item: Any) -> None:
             async with slots:

@@ -20,7 +20,7 @@ from modfs.files.progress import Meter
 from modfs.threads import map_in_threads
 
 Feed: TypeAlias = Callable[[Sequence[OutgoingPiece]], Iterator[bytes | memoryview]]
-"""Yields the pieces in order, as runs of whole chunks. Each is valid until the next is asked for."""
+"""Yields the pieces in order, as runs of whole chunks. Each is valid until the next."""
 
 MAX_HEADER_SIZE = 100_000_000  # The safetensors library's own limit.
 MIN_SHARD_SIZE = 16 << 20

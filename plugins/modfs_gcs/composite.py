@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import json
 import posixpath
+from collections.abc import Callable
 from contextlib import suppress
 
-from modfs.abi import WritableFile
+from modfs.abi import RandomAccessFile, WritableFile, copy_rest
 from modfs.errors import Changed, Error, NotFound, PermissionDenied, Unavailable
 from modfs.threads import map_in_threads
 from modfs_gcs import crc32c
 from modfs_gcs.api import JSON_HEADERS, Bucket, Object, describe_upload, new_id, object_path
 from modfs_gcs.appender import LONGEST_KEY, STAGING_PREFIX
+from modfs_gcs.pages import allocate
 from modfs_gcs.transport import parse_json
 from modfs_gcs.upload import Upload
 from modfs_gcs.writer import Writer
 
 LARGE_WRITE = 64 * 1024 * 1024
 _MOST_PARTS = 8
+# A copy holds no more than a plain writer does.
+_MOST_COPIED_PARTS = 4
+_COPY_CHUNK_SIZE = 4 * 1024 * 1024
+
+_Send = Callable[[Upload, int, int], Object]
+"""Sends the bytes between two offsets, and finishes the upload."""
 
 
 class CompositeWriter(WritableFile):
@@ -31,24 +39,38 @@ class CompositeWriter(WritableFile):
         self._bucket = bucket
         self._key = key
         self._exclusive = exclusive
-        self._threads = min(concurrency, _MOST_PARTS)
-        self._may_split = self._threads > 1
+        self._concurrency = concurrency
         self._writer = Writer(bucket, key, exclusive)
         self._staged: list[str] = []
         """Every name that may hold a part, even if no reply said so."""
         self._parts: list[Object] = []
 
     def write(self, data: memoryview) -> None:
-        try:
-            if len(data) >= LARGE_WRITE and self._may_split:
-                self._may_split = False
-                head = self._writer.unsent()
-                if head is not None and self._can_stage():
-                    return self._send_parts(head, data)
-            return self._writer.write(data)
-        except BaseException as error:
-            self._writer.fail(error)
-            raise
+        def send(upload: Upload, start: int, stop: int) -> Object:
+            if not start:
+                upload.send(self._writer.unsent())
+            return upload.finish(data[start:stop])
+
+        if not self._split(len(data), _MOST_PARTS, send):
+            self._writer.write(data)
+
+    def copy(self, reader: RandomAccessFile, progress: Callable[[int], None], uri: str) -> None:
+        """Begin with the content of the file at `uri`, which is cheap to read at any offset."""
+
+        def send(upload: Upload, start: int, stop: int) -> Object:
+            buffer = allocate(_COPY_CHUNK_SIZE)
+            while True:
+                chunk = buffer[: stop - start]
+                if reader.read_into(start, chunk) < len(chunk):
+                    raise Changed("the file shrank while it was copied", uri)
+                start += len(chunk)
+                progress(len(chunk))
+                if start == stop:
+                    return upload.finish(chunk)
+                upload.send(chunk)
+
+        self._split(reader.stat.size, _MOST_COPIED_PARTS, send)
+        copy_rest(reader, self, progress, uri)
 
     def tell(self) -> int:
         return sum(part.size for part in self._parts) + self._writer.tell()
@@ -86,24 +108,42 @@ class CompositeWriter(WritableFile):
         self._staged.clear()
         return True
 
-    def _send_parts(self, head: memoryview, data: memoryview) -> None:
-        size = -(-len(data) // self._threads)
-        starts = range(0, len(data), size)
-        self._staged = [self._staging_key() for _ in range(len(starts) + 1)]
+    def _split(self, size: int, most_parts: int, send: _Send) -> bool:
+        """Send `size` bytes as parts, or return False if they are better left whole."""
+        count = min(self._concurrency, most_parts)
+        if size < LARGE_WRITE or count == 1 or self._parts or self._writer.has_sent:
+            return False
+        try:
+            self._writer.settle()
+            if not self._can_stage():
+                return False
+            self._send_parts(size, count, send)
+        except BaseException as error:
+            self._writer.fail(error)
+            raise
+        return True
 
-        def send(number: int) -> Object:
-            upload = Upload(self._bucket, self._staged[number], exclusive=False)
+    def _send_parts(self, size: int, count: int, send: _Send) -> None:
+        self._staged = [self._staging_key() for _ in range(count + 1)]
+        uploads = [Upload(self._bucket, key, exclusive=False) for key in self._staged[:count]]
+        failures: list[BaseException] = []
+
+        def send_part(number: int) -> Object:
             try:
-                if number == 0:
-                    upload.send(head)
-                return upload.finish(data[starts[number] : starts[number] + size])
+                return send(uploads[number], size * number // count, size * (number + 1) // count)
             except BaseException as error:
-                upload.cancel()
-                if isinstance(error, Error):
-                    error.uri = self._bucket.uri(self._key)
-                raise
+                failures.append(error)
+                for upload in uploads:
+                    upload.interrupt()
+                uploads[number].cancel()
+                raise failures[0] from failures[0].__cause__  # The others only follow from it.
 
-        self._parts = map_in_threads(send, range(len(starts)), self._threads)
+        try:
+            self._parts = map_in_threads(send_part, range(count), count)
+        except Error as error:
+            if error.uri in map(self._bucket.uri, self._staged):
+                error.uri = self._bucket.uri(self._key)
+            raise
         self._writer = Writer(self._bucket, self._staged[-1], exclusive=False)
 
     def _join(self, parts: list[Object]) -> None:

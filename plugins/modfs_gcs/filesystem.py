@@ -6,7 +6,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 
 from modfs.abi import (
     Capability,
@@ -146,7 +146,7 @@ class GCSFileSystem(ObjectStore):
             except NotFound as error:
                 raise NotFound("no such file", self.uri(path)) from error
 
-    def open_write(self, path: str, options: WriteOptions) -> WritableFile:
+    def open_write(self, path: str, options: WriteOptions) -> CompositeWriter:
         key, exclusive = self._new_key(path), options.mode is WriteMode.CREATE
         threads = self.concurrency if self.options.parallel_uploads else 1
         return CompositeWriter(self._bucket, key, exclusive, threads)
@@ -181,7 +181,13 @@ class GCSFileSystem(ObjectStore):
                 # Each bucket has its own account, and ours may not read the other.
         is_small = options.size_hint is not None and options.size_hint <= _SMALL_COPY
         with nullcontext() if is_small else self._large_copies:
-            return super().copy_from(source, source_path, path, options, progress)
+            if Capability.MEMORY_MAP not in source.capabilities:  # Seeking may cost it dearly.
+                return super().copy_from(source, source_path, path, options, progress)
+            with (
+                closing(source.open_read(source_path)) as reader,
+                self.open_write(path, options) as writer,
+            ):
+                return writer.copy(reader, progress, source.uri(source_path))
 
     # Staging objects, which no listing shows.
 

@@ -51,10 +51,12 @@ class Writer(WritableFile):
             return self._bucket.insert(self._key, rest, self._exclusive)
         return self._upload.finish(rest)
 
-    def unsent(self) -> memoryview | None:
-        """Return all that was written, or None if some of it has left."""
-        self.settle()
-        return None if self._upload else memoryview(self._chunk)[: self._filled]
+    @property
+    def has_sent(self) -> bool:
+        return self._upload is not None
+
+    def unsent(self) -> memoryview:
+        return memoryview(self._chunk)[: self._filled]
 
     def fail(self, error: BaseException) -> None:
         """Raise `error` from every later attempt to write or to publish."""
