@@ -24,12 +24,13 @@ class Link:
 
     def paced(self, chunks: Iterable[bytes | memoryview]) -> Iterator[memoryview]:
         """Slices of `chunks`, each yielded when its last byte is due."""
+        views = (memoryview(chunk) for chunk in chunks)
         if self.bandwidth is None:
-            yield from map(memoryview, chunks)
+            yield from views
             return
         step = math.ceil(self.bandwidth * _SECONDS_A_SLICE)
         due = time.monotonic()
-        for chunk in map(memoryview, chunks):
+        for chunk in views:
             for start in range(0, len(chunk), step):
                 piece = chunk[start : start + step]
                 # A late wake-up is made good, but a peer that pauses cannot save up for a burst.

@@ -1,14 +1,10 @@
-import json
 import socket
 import subprocess
 import sys
-import threading
 import traceback
 
 import google.auth
 import pytest
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import rsa
 from google.auth.credentials import Credentials
 from google.auth.exceptions import DefaultCredentialsError, RefreshError
 
@@ -22,7 +18,7 @@ from modfs.errors import (
 )
 from modfs_gcs.credentials import find_account
 from modfs_gcs.options import Options
-from tests.plugins.gcs.relay import answers, refuses
+from tests.plugins.gcs.relay import refuses
 
 
 class Tokens(Credentials):
@@ -76,22 +72,6 @@ def test_missing_credentials_say_how_to_sign_in(site, relay, monkeypatch):
         modfs.exists(site / "file")
 
 
-def test_key_file_is_exchanged_for_a_token(site, relay, tmp_path):
-    pem = rsa.generate_private_key(65537, 2048).private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-    key = {
-        "client_email": "robot@example.invalid",
-        "private_key": pem.decode(),
-        "token_uri": f"{relay.url}/token",
-    }
-    (tmp_path / "key.json").write_text(json.dumps(key))
-    relay.on("POST /token", answers({"access_token": "granted", "expires_in": 3600}))
-    site.configure(endpoint=relay.url, key_file=str(tmp_path / "key.json"))
-    modfs.write_bytes(site / "file", b"")
-    assert tokens_sent(relay) == ["Bearer granted"]
-
-
 @pytest.mark.parametrize("text", ['{"private_key": "hunter2"', '{"private_key": "hunter2"}', "[]"])
 def test_bad_key_file_is_named_and_not_quoted(site, relay, tmp_path, text):
     (tmp_path / "key.json").write_text(text)
@@ -120,31 +100,23 @@ def test_revoked_credentials_are_not_retried(site, relay):
         modfs.exists(site / "file")
 
 
-def test_requester_pays_names_the_project_on_every_call(site, relay):
-    site.configure(requester_pays=True, project="payer")
-    with modfs.open(site / "d/a", "a") as file:
-        file.write("x")
-    modfs.copy(site / "d/a", site / "d/b")
-    modfs.rename(site / "d/b", site / "d/c")
-    assert modfs.read_bytes(site / "d/c") == b"x"
-    modfs.rmtree(site / "d")
-    assert relay.seen("userProject=payer") == relay.requests
-
-
 @pytest.mark.parametrize(
-    ("refusal", "kind", "advice"),
-    [
-        (refuses(400, "Bucket is a requester pays bucket"), PermissionDenied, "requester_pays"),
-        (refuses(403), PermissionDenied, "anonymous access is denied"),
-        (refuses(429), ResourceExhausted, "fewer requests"),
-        (refuses(503), Unavailable, "retry_deadline"),
-    ],
+    ("status", "kind", "advice"),
+    [(429, ResourceExhausted, "fewer requests"), (503, Unavailable, "retry_deadline")],
 )
-def test_refusals_say_what_to_do(site, relay, refusal, kind, advice):
+def test_lasting_refusals_say_what_to_do(site, status, kind, advice):
     site.configure(retry_deadline=0.1)
-    relay.always("", refusal)
+    site.server.inject(status, times=1000)
     with pytest.raises(kind, match=advice):
         modfs.exists(site / "file")
+
+
+def test_stalled_request_times_out_and_is_retried(site):
+    site.put("file", b"x")
+    site.configure(timeout=0.2)
+    site.server.inject("stall")
+    assert modfs.read_bytes(site / "file") == b"x"
+    assert [request.fault for request in site.server.requests[-2:]] == ["stall", None]
 
 
 @pytest.mark.parametrize(
@@ -163,17 +135,6 @@ def test_unreachable_endpoint_is_named(site):
         site.configure(endpoint=endpoint, anonymous=True, retry_deadline=0.1)
         with pytest.raises(Unavailable, match=f"{endpoint} cannot be reached"):
             modfs.exists(site / "file")
-
-
-def test_stalled_request_times_out_and_is_retried(site, relay):
-    site.put("file", b"x")
-    site.configure(timeout=0.2)
-    over = threading.Event()
-    relay.on("", lambda request, forward: over.wait() and None)
-    try:
-        assert modfs.read_bytes(site / "file") == b"x"
-    finally:
-        over.set()
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_errors_have_the_shape_of_the_service(http):
 @pytest.mark.parametrize(
     ("method", "path", "body", "status"),
     [
-        ("GET", "/elsewhere", None, 404),
+        ("GET", "/storage/elsewhere", None, 404),
         ("PUT", f"{OBJECTS}/a", None, 405),
         ("GET", f"{OBJECTS}/a?generation=new", None, 400),
         ("GET", f"{OBJECTS}/a?fields=items(name", None, 400),
