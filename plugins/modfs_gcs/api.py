@@ -10,7 +10,6 @@ import itertools
 import json
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
@@ -336,10 +335,18 @@ class Bucket:
                 return attempt()
             except Transient as failure:
                 unsure = unsure or (failure.delivered and not failure.throttled)
-                with suppress(PermissionDenied):  # An account that only writes cannot look.
+                is_blind = False
+                try:
                     if unsure and (result := self.look(key, outcome)) is not None:
                         return result
-                self.transport.wait(backoff, failure)
+                except PermissionDenied:  # An account that only writes cannot look.
+                    is_blind = True
+                try:
+                    self.transport.wait(backoff, failure)
+                except Error as error:
+                    if is_blind:
+                        raise self._unknown(key, error) from error
+                    raise
             except (Changed, NotFound):
                 # This can be the work of an earlier attempt that was still under way.
                 if unsure and (result := self.look(key, outcome)) is not None:

@@ -153,6 +153,14 @@ def test_outcome_that_cannot_be_learnt_is_reported_as_unknown(site):
         write(site / "file", SMALL)
 
 
+def test_account_that_cannot_look_is_told_that_the_outcome_is_unknown(site, relay):
+    site.configure(retry_deadline=0.1)
+    site.server.inject("lost-reply", times=1000)
+    relay.always("GET", refuses(403))
+    with pytest.raises(Unavailable, match="unknown whether"):
+        write(site / "file", SMALL)
+
+
 def test_remove_whose_reply_is_lost_spares_a_later_object(site, relay):
     site.put("file", b"old")
     relay.on("DELETE", loses_reply(then=lambda: site.put("file", b"new")))
