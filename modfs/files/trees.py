@@ -47,9 +47,10 @@ def copytree(
     """
     source, target = locate(src), locate(dst)
     tree = Tree(source)
-    if not _overlaps(source, target, tree):
+    existing = target.stat_if_any()
+    if not _overlaps(source, target, existing, tree):
         prepare_write(target, Capability.WRITE, parents, durable)
-        tree.copy_to(target, durable, progress)
+        tree.copy_to(target, existing, durable, progress)
 
 
 def move(
@@ -78,8 +79,9 @@ def move(
     if stat.is_dir:
         _refuse_link(source)
         tree = Tree(source)
-        _overlaps(source, target, tree)
-        tree.delete(tree.copy_to(target, durable=True, progress=progress))
+        existing = target.stat_if_any()
+        _overlaps(source, target, existing, tree)
+        tree.delete(tree.copy_to(target, existing, durable=True, progress=progress))
     else:
         with Meter(progress, stat.size) as meter:
             copy_file(source, target, stat.size, True, meter.advance)
@@ -117,16 +119,15 @@ def _into_itself(source: Location, target: Location) -> Error:
     return InvalidArgument(f"a tree cannot go into itself, at {target.uri}", source.uri)
 
 
-def _overlaps(source: Location, target: Location, tree: Tree) -> bool:
+def _overlaps(source: Location, target: Location, existing: FileStat | None, tree: Tree) -> bool:
     """Whether the two are one directory. Raises if copying would write inside the source."""
     stat = source.stat()
-    if is_same(source, stat, target):
+    if existing and is_same(source, stat, target):
         return True
     if _contains(source, stat, target):
         raise _into_itself(source, target)
     # Copying a/b to a puts a/b/b onto a/b.
-    outer = target.stat_if_any()
-    if outer and _contains(target, outer, source):
+    if existing and _contains(target, existing, source):
         for name in tree.directories:
             if is_same(source, stat, target.child(name)):
                 raise _into_itself(source, target.child(name))
@@ -140,6 +141,8 @@ def _contains(outer: Location, stat: FileStat, inner: Location) -> bool:
             return uris.clean(inner.path).startswith(uris.join(uris.clean(outer.path), ""))
         if stat.identity is None:
             return False
+    elif inner.has(Capability.IMPLICIT_DIRECTORIES):
+        return False  # A flat store is not one with real directories, and each look is a request.
     # Climb by name to what exists, and from there by "..", which the store resolves through links.
     with suppress(PermissionDenied):
         while (here := inner.stat_if_any()) is None or not here.is_dir:
@@ -200,16 +203,21 @@ class Tree:
         except _LOCAL_TROUBLE as error:
             self.trouble[name] = error
 
-    def copy_to(self, target: Location, durable: bool, progress: Progress | None) -> list[_File]:
-        """Copy everything, and return the files that now have a copy apart from themselves."""
-        merging = self._make_directories(target, durable)
+    def copy_to(
+        self, target: Location, existing: FileStat | None, durable: bool, progress: Progress | None
+    ) -> list[_File]:
+        """Copy everything, and return the files that now have a copy apart from themselves.
+
+        `existing` describes what is at `target` already.
+        """
+        self._make_directories(target, existing, durable)
         threads = max(self.root.fs.concurrency, target.fs.concurrency)
         copied: list[_File] = []
 
         def copy(file: _File) -> None:
             with self._noting_trouble(file.name):
                 to = target.child(file.name)
-                if merging and is_same(file.location, file.stat, to):
+                if existing and is_same(file.location, file.stat, to):
                     meter.advance(file.stat.size)
                     return
                 copy_file(file.location, to, file.stat.size, durable, meter.advance)
@@ -229,9 +237,7 @@ class Tree:
             raise first
         return copied
 
-    def _make_directories(self, target: Location, durable: bool) -> bool:
-        """Make the directories of the copy, and return whether its top was there already."""
-        stat = target.stat_if_any()
+    def _make_directories(self, target: Location, stat: FileStat | None, durable: bool) -> None:
         if stat is not None and not stat.is_dir:
             raise NotADirectory("a tree cannot replace a file", target.uri)
         if target.has(Capability.IMPLICIT_DIRECTORIES):
@@ -244,7 +250,6 @@ class Tree:
         for name in needed:
             with self._noting_trouble(name):
                 (target.child(name) if name else target).create_dirs(durable=durable)
-        return stat is not None
 
     def delete(self, files: list[_File]) -> None:
         """Delete files that were copied, then each directory that is left empty."""
