@@ -46,7 +46,7 @@ def run(bench: Bench) -> None:
         large_object(bench, network, clients, url, 128 * MIB, {}, {}, rounds=1)
         model(bench, network, clients, state, {"gcsfs": 1 / 4})
         clients["obstore, 128 in flight"] = Obstore(url, in_flight=128)
-        small_files(bench, network, clients, dict.fromkeys(PEERS, LEVEL), rounds=3)
+        small_files(bench, network, clients, dict.fromkeys(PEERS, LEVEL), rounds=2)
 
 
 def large_object(
@@ -132,7 +132,7 @@ def model(
         at_most=targets,
         rounds=1,
         nbytes=2 * size_of(state),
-        set_up=partial(warm_memory, 3 * size_of(state)),
+        set_up=partial(warm_memory, 2 * size_of(state)),
         tear_down=check_and_delete,
     )
 
