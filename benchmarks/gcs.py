@@ -157,7 +157,7 @@ def small_files(
         {name: partial(copy_walk_remove, client) for name, client in clients.items()},
         at_most=targets,
         rounds=rounds,
-        tear_down=lambda: _expect(not clients["google-cloud-storage"].walk("tree"), "a removal"),
+        tear_down=lambda: _expect(not clients["obstore"].walk("tree"), "a removal"),
     )
 
 

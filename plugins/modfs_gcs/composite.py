@@ -141,7 +141,7 @@ class CompositeWriter(WritableFile):
         try:
             self._parts = map_in_threads(send_part, range(count), count)
         except Error as error:
-            if error.uri in map(self._bucket.uri, self._staged):
+            if any(error.uri == self._bucket.uri(key) for key in self._staged):
                 error.uri = self._bucket.uri(self._key)
             raise
         self._writer = Writer(self._bucket, self._staged[-1], exclusive=False)
