@@ -72,6 +72,10 @@ class ObjectStore(FileSystem):
         """Whether any key starts with `prefix`. Override this if one key is cheaper than a page."""
         return any(True for _ in self.list_objects(prefix, shallow=True))
 
+    def delete_many(self, keys: list[str]) -> list[str]:
+        """Delete in bulk, if the store can. Return the keys that are left for `delete`."""
+        return keys
+
     def directory_identity(self, prefix: str) -> Hashable | None:
         """Return `FileStat.identity` for a directory, if two schemes can reach this store."""
         return None
@@ -178,7 +182,8 @@ class ObjectStore(FileSystem):
                 if isinstance(error, Unavailable) and not self._is_reachable():
                     outages.append(error)
 
-        map_in_threads(delete, [key for key in keys if not key.endswith("/")], self.concurrency)
+        rest = self.delete_many([key for key in keys if not key.endswith("/")])
+        map_in_threads(delete, rest, self.concurrency)
         # Deepest first, for stores in which a marker is a real folder.
         markers = [key for key in keys if key.endswith("/")]
         for depth in sorted({key.count("/") for key in markers}, reverse=True):

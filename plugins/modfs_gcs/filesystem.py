@@ -24,6 +24,7 @@ from modfs.object_store import ObjectStore
 from modfs_gcs import options as gcs_options
 from modfs_gcs.api import Bucket, Object
 from modfs_gcs.appender import LONGEST_KEY, STAGING_PREFIX, Appender, is_staging
+from modfs_gcs.batch import delete_in_batches
 from modfs_gcs.composite import CompositeWriter
 from modfs_gcs.download import Download, read_latest
 from modfs_gcs.folders import Folders
@@ -126,6 +127,11 @@ class GCSFileSystem(ObjectStore):
             self._bucket.delete(key)
         if key.endswith("/"):
             self._folders.delete(key)
+
+    def delete_many(self, keys: list[str]) -> list[str]:
+        if len(keys) <= self.concurrency:  # They all go in one round trip anyway.
+            return keys
+        return delete_in_batches(self._bucket, keys, self.concurrency)
 
     def directory_identity(self, prefix: str) -> Hashable:
         return self._identity(prefix)

@@ -6,6 +6,7 @@ from typing import Self
 
 from .access import Access
 from .api import Api
+from .batch import Batches
 from .errors import ApiError
 from .faults import Faults
 from .link import Link
@@ -47,7 +48,8 @@ class Server:
         self.requests = Log(on_request)
         uploads = Uploads(self._store)
         self._access = Access(Api(self._store, uploads), self._store)
-        self._faults = Faults(self._access, self._store, uploads, self.requests, fault_rate, seed)
+        service = Batches(self._access)
+        self._faults = Faults(service, self._store, uploads, self.requests, fault_rate, seed)
         self._listener = Listener(port, self._faults, Link(latency, bandwidth, stall))
         threading.Thread(
             target=self._listener.serve_forever,
