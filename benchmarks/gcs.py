@@ -39,14 +39,14 @@ def run(bench: Bench) -> None:
         write = {"google-cloud-storage": 1 / 1.3}
         large_object(bench, "loopback", clients, url, 512 * MIB, read, write, rounds=3)
         model(bench, "loopback", clients, state, {})
-        small_files(bench, "loopback", clients, {}, rounds=1)
+        small_files(bench, "loopback", clients, {}, rounds=3)
     with serve("--latency", "0.02", "--bandwidth", "100e6") as url:
         clients = {name: make(url) for name, make in CLIENTS.items()}
         network = "20 ms and 100 MB/s"
-        large_object(bench, network, clients, url, 128 * MIB, {}, {}, rounds=1)
+        large_object(bench, network, clients, url, 128 * MIB, {}, {}, rounds=3)
         model(bench, network, clients, state, {"gcsfs": 1 / 4})
         clients["obstore, 128 in flight"] = Obstore(url, in_flight=128)
-        small_files(bench, network, clients, dict.fromkeys(PEERS, LEVEL), rounds=2)
+        small_files(bench, network, clients, dict.fromkeys(PEERS, LEVEL), rounds=3)
 
 
 def large_object(
@@ -130,7 +130,7 @@ def model(
         f"Save and load gpt2, the peers with safetensors, {network}",
         {"modfs": through_modfs} | {name: partial(through, clients[name]) for name in PEERS},
         at_most=targets,
-        rounds=1,
+        rounds=3,
         nbytes=2 * size_of(state),
         set_up=partial(warm_memory, 2 * size_of(state)),
         tear_down=check_and_delete,

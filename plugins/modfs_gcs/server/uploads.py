@@ -16,6 +16,7 @@ from .store import Attributes, Draft, Store, Target, check_hash
 CHUNK_MULTIPLE = 256 << 10
 # MD5 is several times slower than loopback, so a larger object gets one only on request.
 _ALWAYS_MD5_UP_TO = 1 << 20
+_PART_HEAD = re.compile(rb"(?P<newline>\r?\n)(?P<headers>(?:[^\r\n]+\r?\n)*)\r?\n")
 _CONTENT_RANGE = re.compile(r"bytes (?:\*|(\d{1,19})-(\d{1,19}))/(?:\*|(\d{1,19}))", re.ASCII)
 
 
@@ -197,18 +198,19 @@ def parse_content_range(request: Request) -> tuple[int, int | None]:
 
 def split_multipart(request: Request) -> tuple[Json, str | None, slice]:
     """The metadata, the media's type and where the media is, found without scanning it."""
-    boundary = re.escape((request.headers.get_boundary() or "").encode())
-    head = re.compile(
-        rb"--%b\r?\n(?:[^\r\n]+\r?\n)*\r?\n(?P<metadata>.*?)"
-        rb"\n--%b(?P<newline>\r?\n)(?P<headers>(?:[^\r\n]+\r?\n)*)\r?\n" % (boundary, boundary),
-        re.DOTALL,
-    ).search(request.body[: 1 << 20])
-    if boundary and head:
-        closing = re.compile(rb"%b--%b--\s*\Z" % (head["newline"], boundary))
-        if tail := closing.search(request.body, max(head.end(), len(request.body) - 1024)):
+    delimiter = b"--" + (request.headers.get_boundary() or "").encode()
+    start = bytes(request.body[: 1 << 20])
+    _, _, rest = start.partition(delimiter)
+    first, _, rest = rest.partition(b"\n" + delimiter)
+    metadata, media = _PART_HEAD.match(first), _PART_HEAD.match(rest)
+    if delimiter != b"--" and metadata and media:
+        begin = len(start) - len(rest) + media.end()
+        last = max(begin, len(request.body) - 1024)
+        tail, closing = bytes(request.body[last:]).rstrip(), media["newline"] + delimiter + b"--"
+        if tail.endswith(closing):
             return (
-                parse_json(request.body[slice(*head.span("metadata"))]),
-                BytesHeaderParser().parsebytes(head["headers"])["Content-Type"],
-                slice(head.end(), tail.start()),
+                parse_json(memoryview(first)[metadata.end() :]),
+                BytesHeaderParser().parsebytes(media["headers"])["Content-Type"],
+                slice(begin, last + len(tail) - len(closing)),
             )
     raise ApiError(400, "A multipart upload is two parts, metadata and media, within a boundary.")
