@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from modfs.checkpoint import boxes, impostors
+from modfs.checkpoint.limits import MAX_INDEX_SIZE, MAX_TENSORS, check_tensor_count
 from modfs.checkpoint.tensors import (
     CHUNK_SIZE,
     DIGEST_SIZE,
@@ -30,7 +31,6 @@ FORMAT = 1
 INDEX_NAME = "model.safetensors.index.json"
 SINGLE_NAME = "model.safetensors"
 SHARD_NAME = re.compile(r"model-(?P<save_id>[0-9a-f]{32})-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
-MAX_INDEX_SIZE = 1 << 30
 
 _OPENING = b'{"modfs":{"checksum":"'
 _BODY = len(_OPENING) + 2 * DIGEST_SIZE
@@ -89,6 +89,8 @@ def encode(
         "weight_map": {piece.key: shard.name for shard, pieces, _ in shards for piece in pieces},
     }
     text = json.dumps(document, separators=(",", ":"), allow_nan=False, check_circular=False)
+    if len(specs) > MAX_TENSORS:  # Each rank has counted only its own.
+        raise InvalidArgument(f"there are {len(specs)} tensors, over the limit of {MAX_TENSORS}")
     if len(text) > MAX_INDEX_SIZE:
         raise InvalidArgument(
             f"the index would be {len(text)} bytes, over the limit of {MAX_INDEX_SIZE}; "
@@ -124,7 +126,10 @@ def read(location: Location) -> bytes | None:
             return data
         with closing(location.open_read()) as file:
             if file.stat.size > MAX_INDEX_SIZE:
-                raise DataLoss(f"an index has at most {MAX_INDEX_SIZE} bytes", location.uri)
+                raise DataLoss(
+                    f"the index has {file.stat.size} bytes, over the limit of {MAX_INDEX_SIZE}",
+                    location.uri,
+                )
             buffer = memoryview(bytearray(file.stat.size))
             return bytes(buffer[: file.read_into(0, buffer)])
     except (NotFound, NotADirectory):
@@ -145,7 +150,9 @@ class Index:
             raise mismatch
         try:
             self._document = json.loads(data)
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            raise DataLoss("the index is nested too deep", uri) from None
+        except ValueError as error:
             cause = (
                 impostors.identify(data)
                 or f"not valid JSON: damaged, edited or only partly downloaded ({error})"
@@ -162,6 +169,7 @@ class Index:
         if not self.is_ours:
             if not self.weight_map:
                 raise DataLoss("the index is damaged: its weight_map is missing or empty", uri)
+            check_tensor_count(len(self.weight_map), uri)
             return
         if verify and not intact:
             raise mismatch
@@ -192,6 +200,7 @@ class Index:
         shards = self.shards()
         with self._parsing():
             section = self._document["modfs"]
+            check_tensor_count(len(section["tensors"]), self._uri)
             types = dict(enumerate(make_spec(*row) for row in section["types"]))
             tensors = [StoredTensor("", types[number], ()) for number in section["tensors"]]
             keys = iter(self.weight_map)
@@ -210,7 +219,7 @@ class Index:
             yield
         except Error:
             raise
-        except (LookupError, TypeError, ValueError, StopIteration) as error:
+        except (LookupError, RecursionError, TypeError, ValueError, StopIteration) as error:
             reason = str(error) if isinstance(error, ValueError) else f"{error!r:.120}"
             raise DataLoss(f"the index is malformed: {reason}", self._uri) from error
 

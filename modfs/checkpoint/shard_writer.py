@@ -12,6 +12,7 @@ import xxhash
 from modfs.checkpoint import boxes
 from modfs.checkpoint.index import Shard, WrittenShard
 from modfs.checkpoint.kinds import kind_named
+from modfs.checkpoint.limits import MAX_HEADER_SIZE
 from modfs.checkpoint.tensors import CHUNK_SIZE, CODES, DTYPES, OutgoingPiece, Spec, bytes_of
 from modfs.checkpoint.transfers import is_remote
 from modfs.errors import InvalidArgument
@@ -22,7 +23,6 @@ from modfs.threads import map_in_threads
 Feed: TypeAlias = Callable[[Sequence[OutgoingPiece]], Iterator[bytes | memoryview]]
 """Yields the pieces in order, as runs of whole chunks. Each is valid until the next."""
 
-MAX_HEADER_SIZE = 100_000_000  # The safetensors library's own limit.
 MIN_SHARD_SIZE = 16 << 20
 MAX_SHARD_SIZE = 4 << 30
 MAX_SHARD_PIECES = 100_000
@@ -160,7 +160,10 @@ def _header(pieces: Sequence[OutgoingPiece]) -> bytes:
     text = f"{{{','.join(fields)}}}".encode()
     text += b" " * (-(8 + len(text)) % _HEADER_ALIGNMENT)
     if len(text) > MAX_HEADER_SIZE:
-        raise InvalidArgument("the tensors' names are too long for a safetensors header")
+        raise InvalidArgument(
+            f"a header would be {len(text)} bytes, over the limit of {MAX_HEADER_SIZE}; "
+            "give the tensors shorter names"
+        )
     return len(text).to_bytes(8, "little") + text
 
 

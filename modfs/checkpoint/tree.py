@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from modfs.checkpoint.kinds import ArrayKind, dtype_name, kind_of
+from modfs.checkpoint.limits import MAX_DEPTH, MAX_INDEX_SIZE, MAX_TENSORS
 from modfs.checkpoint.names import is_unicode, join, make_unique
+from modfs.checkpoint.objects import pytree_node, random_state
 from modfs.checkpoint.tensors import DTYPES, OutgoingPiece, Spec, StoredTensor, make_spec
 from modfs.errors import InvalidArgument
 
-MAX_DEPTH = 100
 _EXACT_IN_JSON = 1 << 53
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, dict, list, tuple})
 
@@ -59,6 +60,7 @@ class _Encoder:
         self._ties: dict[Hashable, int] = {}
         self._kinds: dict[type, ArrayKind] = {}
         self._specs: dict[Hashable, Spec] = {}
+        self._text_size = 0
 
     def encode(self, value: Any, name: str | None, depth: int) -> Any:
         cls = type(value)
@@ -76,16 +78,31 @@ class _Encoder:
             tag = "ranks" if cls is RankValues else "list" if isinstance(value, list) else "tuple"
             return {tag: self._children(enumerate(value), name, depth)}
         if value is None or isinstance(value, int | float | str | bytes | np.generic):
+            if isinstance(value, str | bytes):
+                self._count_text(value)
             return _encode_scalar(value)
         if kind := kind_of(cls):
             self._kinds[cls] = kind
             return self._array(kind, value, name)
+        if generator := random_state(value):
+            return self.encode(generator.get(), name, depth + 1)
+        if node := pytree_node(value):
+            return self._dict(node.children, name, depth)
         if not isinstance(value, type) and callable(getattr(value, "state_dict", None)):
             return self.encode(value.state_dict(), name, depth + 1)  # A proxy forwards it.
         raise _Refusal(
             f"{cls.__module__}.{cls.__qualname__} is not an array or a plain value, "
             "and has no state_dict()"
         )
+
+    def _count_text(self, text: str | bytes) -> None:
+        """Refuse what cannot fit in the index now, and not after the tensors are written."""
+        self._text_size += len(text) if isinstance(text, str) else len(text) * 4 // 3
+        if self._text_size > MAX_INDEX_SIZE:
+            raise _Refusal(
+                f"it takes the index over the limit of {MAX_INDEX_SIZE} bytes; "
+                "keep bulky values in arrays"
+            )
 
     def _dict(self, value: dict[Any, Any], name: str | None, depth: int) -> Any:
         keys = [key if type(key) is str and key.isascii() else _encode_key(key) for key in value]
@@ -107,6 +124,7 @@ class _Encoder:
 
     def _array(self, kind: ArrayKind, array: Any, name: str | None) -> Any:
         try:
+            kind = kind.variant(array)
             described = kind.name, *kind.describe(array)
             spec = self._specs.get(described)
             if spec is None:
@@ -119,6 +137,8 @@ class _Encoder:
     def _tensor(self, data: Any, name: str | None, spec: Spec, tie: Hashable) -> Any:
         number = self._ties.setdefault(tie, len(self.tensors))
         if number == len(self.tensors):
+            if number == MAX_TENSORS:
+                raise _Refusal(f"it takes the tensors over the limit of {MAX_TENSORS}")
             key = "tensor" if name is None else name
             self.tensors.append(OutgoingPiece(key, number, spec, data))
         return (number,)
@@ -170,7 +190,7 @@ def decode(node: Any, tensors: Sequence[StoredTensor], depth: int = 0) -> Any:
 
     match node:
         case {"dict": list(values), "keys": list(encoded)}:
-            keys = [key if type(key) is str else decode(key, (), depth) for key in encoded]
+            keys = [key if type(key) is str else decode(key, (), depth + 1) for key in encoded]
             if not set(map(type, keys)) <= {str, int}:
                 raise ValueError("a key is neither a str nor an int")
             items = zip(keys, children(values), strict=True)

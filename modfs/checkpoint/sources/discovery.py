@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from modfs.checkpoint import index
 from modfs.checkpoint.index import INDEX_NAME, SHARD_NAME, SINGLE_NAME, Index
+from modfs.checkpoint.limits import check_tensor_count
 from modfs.checkpoint.sources.base import Source
 from modfs.checkpoint.sources.native import NativeSource
 from modfs.checkpoint.sources.safetensors import SafetensorsSource, shard_names
@@ -36,6 +37,7 @@ def with_source(location: Location, use: Callable[[Source], _T], *, verify: bool
     for _ in range(_MAX_ATTEMPTS):
         try:
             with closing(_open(root, verify)) as source:
+                check_tensor_count(len(source.tensors), location.uri)
                 return use(source)
         except (DataLoss, Changed):
             previous, root = root, _find_root(location)

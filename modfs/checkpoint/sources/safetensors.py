@@ -10,8 +10,8 @@ from modfs import uri as uris
 from modfs.abi import RandomAccessFile
 from modfs.checkpoint import impostors
 from modfs.checkpoint.index import Shard
+from modfs.checkpoint.limits import MAX_HEADER_SIZE, check_tensor_count
 from modfs.checkpoint.names import RESERVED
-from modfs.checkpoint.shard_writer import MAX_HEADER_SIZE
 from modfs.checkpoint.sources.shard_files import ShardFiles, read_range
 from modfs.checkpoint.sources.sharded import ShardedSource
 from modfs.checkpoint.tensors import CODES, Piece, StoredTensor, make_shape, make_spec
@@ -68,6 +68,10 @@ def _read_header(
 ) -> tuple[Shard, list[StoredTensor]]:
     prefix = read_range(file, 0, impostors.PREFIX_SIZE)
     length = int.from_bytes(prefix[:8], "little")
+    if length > MAX_HEADER_SIZE and prefix[8:10] == b'{"':
+        raise DataLoss(
+            f"the header claims {length} bytes, over the limit of {MAX_HEADER_SIZE}", uri
+        )
     if length > MAX_HEADER_SIZE or prefix[8:].lstrip()[:1] != b"{":
         if what := impostors.identify(prefix):
             raise DataLoss(f"the file is {what}", uri)
@@ -83,6 +87,7 @@ def _read_header(
     try:
         header = json.loads(read_range(file, 8, length), object_pairs_hook=_without_repeats)
         header.pop(RESERVED, None)
+        check_tensor_count(len(header), uri)
         tensors = [_tensor(key, entry, number, header_size) for key, entry in header.items()]
         tensors.sort(key=lambda tensor: tensor.pieces[0][1:3])
         size = header_size
@@ -93,7 +98,9 @@ def _read_header(
     except Unimplemented as error:
         error.uri = uri
         raise
-    except (LookupError, RecursionError, TypeError, ValueError) as error:
+    except RecursionError:
+        raise DataLoss("the header is nested too deep", uri) from None
+    except (LookupError, TypeError, ValueError) as error:
         reason = str(error) if isinstance(error, ValueError) else f"{error!r:.120}"
         raise DataLoss(f"the header is malformed: {reason}", uri) from error
     return Shard(name, size, header_size, None), tensors

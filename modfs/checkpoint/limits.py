@@ -1,0 +1,16 @@
+"""How large a checkpoint may be. Saving and loading agree, so whatever saves also loads."""
+
+from __future__ import annotations
+
+from modfs.errors import DataLoss
+
+MAX_INDEX_SIZE = 1 << 30
+MAX_HEADER_SIZE = 100_000_000  # The safetensors library's own limit.
+MAX_DEPTH = 100
+MAX_TENSORS = 2_000_000
+
+
+def check_tensor_count(count: int, uri: str) -> None:
+    """Refuse a file that lists too many tensors, before any work is done for each."""
+    if count > MAX_TENSORS:
+        raise DataLoss(f"it lists {count} tensors, over the limit of {MAX_TENSORS}", uri)
