@@ -2,16 +2,20 @@
 
 from modfs.checkpoint.kinds import ArrayKind
 from modfs.checkpoint.loading import Summary, TensorInfo, Verification, inspect, load, verify
+from modfs.checkpoint.per_rank import PerRank
+from modfs.checkpoint.restoring import restore
 from modfs.checkpoint.saving import convert, save
 
 __all__ = [
     "ArrayKind",
+    "PerRank",
     "Summary",
     "TensorInfo",
     "Verification",
     "convert",
     "inspect",
     "load",
+    "restore",
     "save",
     "verify",
 ]

@@ -16,6 +16,8 @@ from modfs.errors import InvalidArgument, Unimplemented
 from modfs.registry.installed import entry_points
 
 ENTRY_POINT_GROUP = "modfs.array_kinds"
+JAX_KEY_PREFIX = "jax-key-"
+"""With a generator's name after it, the kind of JAX's typed random keys."""
 
 
 class ArrayKind(ABC):
@@ -44,6 +46,32 @@ class ArrayKind(ABC):
         """Return what is equal for tied arrays, given that their dtypes and shapes are."""
         return id(array)
 
+    def variant(self, array: Any) -> ArrayKind:
+        """Return the kind for one array, where its class does not settle that."""
+        return self
+
+    def region(self, array: Any) -> tuple[Shape | None, Any]:
+        """Return the offsets of the part that this process holds (None for all), and that part.
+
+        `is_mutable`, `memory` and `assign` are given the part.
+        """
+        return None, array
+
+    def is_mutable(self, array: Any) -> bool:
+        """Whether `restore` fills the array in place. Otherwise it replaces it."""
+        return False
+
+    def memory(self, array: Any) -> Array | None:
+        """Return a writable view of a mutable array's own memory, if the host can address it."""
+        return None
+
+    def mark_changed(self, array: Any) -> None:  # noqa: B027
+        """Take note that the array is overwritten through `memory`."""
+
+    def assign(self, array: Any, values: Array) -> Any:
+        """Return the array filled with fresh `values`, or else a new one that is placed like it."""
+        return self.from_numpy(values, None)
+
 
 class NumPyKind(ArrayKind):
     name = "numpy"
@@ -67,6 +95,18 @@ class NumPyKind(ArrayKind):
     def identity(self, array: Array) -> Hashable:
         return array.ctypes.data, array.strides, array.dtype.isnative
 
+    def is_mutable(self, array: Array) -> bool:
+        return array.flags.writeable and not is_broadcast(array.shape, array.strides)
+
+    def memory(self, array: Array) -> Array | None:
+        return np.asarray(array) if array.dtype.isnative else None
+
+    def assign(self, array: Array, values: Array) -> Array:
+        if not self.is_mutable(array):
+            return values
+        array[...] = values
+        return array
+
 
 NUMPY = NumPyKind()
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -75,6 +115,13 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 def dtype_name(dtype: np.dtype[Any]) -> str:
     """Name a dtype of either byte order. The name of an unsupported one serves for the error."""
     return _NAMES.get(dtype if dtype.isnative else dtype.newbyteorder("=")) or str(dtype)
+
+
+def is_broadcast(shape: Shape, strides: Shape) -> bool:
+    """Whether several elements lie at one address, so that they cannot take different values."""
+    if 0 not in strides or 0 in shape:
+        return False
+    return any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
 
 
 def kind_of(cls: type) -> ArrayKind | None:
@@ -93,6 +140,10 @@ def kind_named(name: str) -> ArrayKind:
             from modfs.checkpoint.torch_kind import TorchKind
 
             return TorchKind()
+        if name == "jax" or name.startswith(JAX_KEY_PREFIX):
+            from modfs.checkpoint.jax_kind import JaxKeyKind, JaxKind
+
+            return JaxKind() if name == "jax" else JaxKeyKind(name)
         if name in installed:
             kind: ArrayKind = installed[name][0].load()()
             return kind
@@ -101,7 +152,7 @@ def kind_named(name: str) -> ArrayKind:
             f"{name} arrays are unavailable ({type(error).__name__}: {error}); "
             'framework="numpy" loads any checkpoint'
         ) from error
-    known = ", ".join(sorted({"numpy", "torch", *installed}))
+    known = ", ".join(sorted({"jax", "numpy", "torch", *installed}))
     raise Unimplemented(f"{name!r} is no installed kind of array; pass framework= one of {known}")
 
 
@@ -109,6 +160,8 @@ def _candidates() -> Iterator[ArrayKind]:
     yield NUMPY
     if sys.modules.get("torch"):  # Otherwise nobody holds a tensor, and importing takes seconds.
         yield kind_named("torch")
+    if sys.modules.get("jax"):
+        yield kind_named("jax")
     for name in sorted(entry_points(ENTRY_POINT_GROUP)):
         try:
             yield kind_named(name)

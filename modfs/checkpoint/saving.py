@@ -8,24 +8,33 @@ from modfs.checkpoint import index
 from modfs.checkpoint.commit import Transaction
 from modfs.checkpoint.shard_writer import Feed, array_chunks, plan_shards, write_shards
 from modfs.checkpoint.sources import Source, with_source
+from modfs.checkpoint.team import ALONE, Team, team_for
+from modfs.checkpoint.team_saving import write_together
 from modfs.checkpoint.transfers import threads_for
 from modfs.checkpoint.tree import FlatState, flatten
-from modfs.errors import Unimplemented
+from modfs.errors import InvalidArgument, Unimplemented
 from modfs.files.location import Location, locate
 from modfs.files.progress import Meter, Progress
 from modfs.uri import URILike
 
 
 def save(
-    uri: URILike, state: Any, *, overwrite: bool = True, progress: Progress | None = None
+    uri: URILike,
+    state: Any,
+    *,
+    overwrite: bool = True,
+    group: Any = None,
+    progress: Progress | None = None,
 ) -> None:
     """Save a tree of arrays and plain values to a directory, which is made if need be.
 
     When this returns the checkpoint is durable. If it fails or is killed, the directory holds the
     old checkpoint or the new one, whole. The arrays must not change until it returns.
+    With a `torch.distributed` group, all its ranks make the call, and each writes its share.
     """
-    directory = locate(uri)
-    write(directory, flatten(state), array_chunks, threads_for(directory), overwrite, progress)
+    team = team_for(group)
+    directory, flat = team.together(lambda: (locate(uri), flatten(state)))
+    write(directory, flat, array_chunks, threads_for(directory), overwrite, progress, team)
 
 
 def convert(
@@ -57,7 +66,17 @@ def write(
     threads: int,
     overwrite: bool,
     progress: Progress | None,
+    team: Team = ALONE,
 ) -> None:
+    if team is not ALONE:
+        write_together(directory, state, feed, threads, overwrite, progress, team)
+        return
+    if spread := next((piece for piece in state.tensors if piece.whole), None):
+        raise InvalidArgument(
+            f"{spread.key!r} is a DTensor, which is spread over ranks; save on all of them with "
+            "group=, or save its full_tensor()",
+            directory.uri,
+        )
     specs = [tensor.spec for tensor in state.tensors]
     plan = plan_shards(state.tensors, threads)
     with Transaction(directory, overwrite=overwrite) as transaction:

@@ -116,6 +116,10 @@ class OutgoingPiece:
     """Of the piece, which for a box is smaller than the tensor."""
     data: Any
     offsets: Shape | None = None
+    whole: Spec | None = None
+    """Of the tensor, if it is spread over ranks."""
+    per_rank: str | None = None
+    """The name of the `PerRank` value that holds it, if one does."""
 
 
 def bytes_of(array: Array) -> Array:

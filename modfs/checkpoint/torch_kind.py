@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 
-from modfs.checkpoint.kinds import ArrayKind, dtype_name
+from modfs.checkpoint.kinds import ArrayKind, dtype_name, is_broadcast
 from modfs.checkpoint.tensors import DTYPES, Array, Shape
 from modfs.errors import InvalidArgument
 
@@ -20,6 +21,12 @@ _CARRIERS = {
 }
 
 
+def _is_dtensor(array: Any) -> bool:
+    # Unless its module is loaded nobody holds one, and loading it is slow.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(array, module.DTensor)
+
+
 class TorchKind(ArrayKind):
     name = "torch"
 
@@ -28,6 +35,8 @@ class TorchKind(ArrayKind):
 
     def describe(self, array: torch.Tensor) -> tuple[str, Shape]:
         if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            if _is_dtensor(array):
+                return self.describe(self.region(array)[1])[0], tuple(array.shape)
             raise ValueError(f"a {type(array).__name__} is not a plain tensor")
         if array.is_meta or torch.nn.parameter.is_lazy(array):
             raise ValueError("a meta or uninitialized tensor has no values")
@@ -57,5 +66,34 @@ class TorchKind(ArrayKind):
         except (AssertionError, RuntimeError, TypeError) as error:
             raise InvalidArgument(f"PyTorch cannot use the device {device!r}: {error}") from error
 
-    def identity(self, array: torch.Tensor) -> Hashable:
+    def is_mutable(self, array: torch.Tensor) -> bool:
+        return not is_broadcast(array.shape, array.stride())
+
+    def memory(self, array: torch.Tensor) -> Array | None:
+        is_plain = array.is_cpu and not array.is_conj() and not array.is_neg()
+        return self.to_numpy(array) if is_plain else None
+
+    def mark_changed(self, array: torch.Tensor) -> None:
+        # Autograd then refuses a backward pass through a graph that used the old values.
+        torch.autograd.graph.increment_version(array)
+
+    def assign(self, array: torch.Tensor, values: Array) -> torch.Tensor:
+        if not self.is_mutable(array):
+            return self.from_numpy(values, array.device)
+        with torch.no_grad():
+            array.copy_(self.from_numpy(values, None))
+        return array
+
+    def region(self, array: Any) -> tuple[Shape | None, Any]:
+        if _is_dtensor(array):
+            from modfs.checkpoint import dtensors
+
+            return dtensors.region(array)
+        return None, array
+
+    def identity(self, array: Any) -> Hashable:
+        if _is_dtensor(array):
+            from modfs.checkpoint import dtensors
+
+            return dtensors.identity(array)
         return array.device, array.data_ptr(), array.stride(), array.is_conj(), array.is_neg()

@@ -18,6 +18,7 @@ from modfs.checkpoint.kinds import ArrayKind, dtype_name, kind_of
 from modfs.checkpoint.limits import MAX_DEPTH, MAX_INDEX_SIZE, MAX_TENSORS
 from modfs.checkpoint.names import is_unicode, join, make_unique
 from modfs.checkpoint.objects import pytree_node, random_state
+from modfs.checkpoint.per_rank import PerRank
 from modfs.checkpoint.tensors import DTYPES, OutgoingPiece, Spec, StoredTensor, make_spec
 from modfs.errors import InvalidArgument
 
@@ -60,6 +61,7 @@ class _Encoder:
         self._ties: dict[Hashable, int] = {}
         self._kinds: dict[type, ArrayKind] = {}
         self._specs: dict[Hashable, Spec] = {}
+        self._per_rank: str | None = None
         self._text_size = 0
 
     def encode(self, value: Any, name: str | None, depth: int) -> Any:
@@ -70,6 +72,8 @@ class _Encoder:
             return self._tensor(value, name, value.spec, value)
         if depth > MAX_DEPTH:
             raise _Refusal(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
+        if isinstance(value, PerRank):
+            return self._rank_value(value.value, name, depth)
         if cls not in _PLAIN and callable(getattr(cls, "state_dict", None)):
             return self.encode(value.state_dict(), name, depth + 1)
         if isinstance(value, dict):
@@ -104,6 +108,15 @@ class _Encoder:
                 "keep bulky values in arrays"
             )
 
+    def _rank_value(self, value: Any, name: str | None, depth: int) -> Any:
+        """Encode this rank's value as the only rank's. A save by a group adds the others."""
+        if self._per_rank is not None:
+            raise _Refusal("it is a PerRank inside a PerRank")
+        shared_ties, self._ties, self._per_rank = self._ties, {}, join(name, 0)
+        node = {"ranks": [self.encode(value, self._per_rank, depth + 1)]}
+        self._ties, self._per_rank = shared_ties, None
+        return node
+
     def _dict(self, value: dict[Any, Any], name: str | None, depth: int) -> Any:
         keys = [key if type(key) is str and key.isascii() else _encode_key(key) for key in value]
         node = {"dict": self._children(value.items(), name, depth), "keys": keys}
@@ -129,10 +142,19 @@ class _Encoder:
             spec = self._specs.get(described)
             if spec is None:
                 spec = self._specs[described] = make_spec(*described)
+            offsets, local = kind.region(array)
         except ValueError as error:
             raise _Refusal(str(error)) from None
         tie = (id(spec), kind.identity(array)) if spec.nbytes else object()
-        return self._tensor(array, name, spec, tie)
+        count = len(self.tensors)
+        node = self._tensor(local, name, spec, tie)
+        if offsets is not None and len(self.tensors) > count:
+            if self._per_rank is not None:
+                raise _Refusal("it is spread over the ranks, so it cannot be in a PerRank")
+            piece = self.tensors[-1]
+            piece.spec = make_spec(kind.name, *kind.describe(local))
+            piece.offsets, piece.whole = offsets, spec
+        return node
 
     def _tensor(self, data: Any, name: str | None, spec: Spec, tie: Hashable) -> Any:
         number = self._ties.setdefault(tie, len(self.tensors))
@@ -140,7 +162,7 @@ class _Encoder:
             if number == MAX_TENSORS:
                 raise _Refusal(f"it takes the tensors over the limit of {MAX_TENSORS}")
             key = "tensor" if name is None else name
-            self.tensors.append(OutgoingPiece(key, number, spec, data))
+            self.tensors.append(OutgoingPiece(key, number, spec, data, None, None, self._per_rank))
         return (number,)
 
 
