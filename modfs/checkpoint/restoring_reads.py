@@ -1,0 +1,83 @@
+"""The arrays of a restore: where each is read to, and what then stands in its place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from modfs.checkpoint.delivery import Delivery, deliver
+from modfs.checkpoint.kinds import ArrayKind, kind_named
+from modfs.checkpoint.sources import Source, Target
+from modfs.checkpoint.tensors import Array, Box, StoredTensor
+from modfs.files.progress import Meter, Progress
+
+
+class Reads:
+    """Collects reads, and touches nothing until `run`."""
+
+    def __init__(self) -> None:
+        self._direct: list[Target] = []
+        self._overwritten: list[tuple[ArrayKind, Any]] = []
+        self._deliveries: list[Delivery] = []
+        self._origins: dict[Hashable, StoredTensor] = {}
+        self._fresh: dict[StoredTensor, Any] = {}
+
+    @property
+    def tensors(self) -> list[StoredTensor]:
+        wanted = [each.tensor for each in self._direct] + [d.tensor for d in self._deliveries]
+        return list(dict.fromkeys(wanted))
+
+    def origin(self, kind: ArrayKind, array: Any) -> StoredTensor | None:
+        """Return the tensor that is already bound for this array's memory."""
+        return self._origins.get(_tie(kind, array))
+
+    def into(self, kind: ArrayKind, array: Any, tensor: StoredTensor) -> Callable[[], Any]:
+        """Plan to fill or replace an array. Return a function that gives the outcome."""
+        offsets, local = kind.region(array)
+        outcome = [array]
+        if kind.is_mutable(local):
+            tie = _tie(kind, array)
+            if tie in self._origins:
+                return outcome.pop
+            if 0 not in local.shape:
+                self._origins[tie] = tensor
+            if (memory := kind.memory(local)) is not None:
+                self._direct.append(Target(tensor, memory, offsets))
+                self._overwritten.append((kind, array))
+                return outcome.pop
+
+        def take(values: Array) -> None:
+            if (assigned := kind.assign(local, values)) is not local:
+                outcome[0] = assigned
+
+        box = None if offsets is None else Box(offsets, tuple(local.shape))
+        self._deliveries.append(Delivery(tensor, take, box))
+        return outcome.pop
+
+    def add_fresh(self, tensor: StoredTensor) -> None:
+        """Plan to read a tensor for which the target has no array, as `load` would."""
+        if tensor not in self._fresh:
+            kind = kind_named(tensor.spec.kind)
+            self._fresh[tensor] = None
+
+            def take(values: Array) -> None:
+                self._fresh[tensor] = kind.from_numpy(values, None)
+
+            self._deliveries.append(Delivery(tensor, take))
+
+    def fresh(self, tensor: StoredTensor) -> Any:
+        return self._fresh[tensor]
+
+    def run(self, source: Source, progress: Progress | None) -> None:
+        total = sum(target.out.nbytes for target in self._direct if target.out is not None)
+        total += sum(delivery.spec.nbytes for delivery in self._deliveries)
+        for kind, array in self._overwritten:  # First, since a failed read changes them too.
+            kind.mark_changed(array)
+        with Meter(progress, total) as meter:
+            source.read(self._direct, meter)
+            deliver(source, self._deliveries, meter)
+
+
+def _tie(kind: ArrayKind, array: Any) -> Hashable:
+    _, local = kind.region(array)
+    return kind.name, kind.describe(array), kind.identity(local)
