@@ -1,10 +1,12 @@
 """Checkpoints: trees of arrays and plain values, saved atomically and verified on loading."""
 
+from modfs.checkpoint.converting import convert
+from modfs.checkpoint.garbage import gc
 from modfs.checkpoint.kinds import ArrayKind
 from modfs.checkpoint.loading import Summary, TensorInfo, Verification, inspect, load, verify
 from modfs.checkpoint.per_rank import PerRank
 from modfs.checkpoint.restoring import restore
-from modfs.checkpoint.saving import convert, save
+from modfs.checkpoint.saving import save
 
 __all__ = [
     "ArrayKind",
@@ -13,6 +15,7 @@ __all__ = [
     "TensorInfo",
     "Verification",
     "convert",
+    "gc",
     "inspect",
     "load",
     "restore",

@@ -36,13 +36,15 @@ class Summary(NamedTuple):
     """What a checkpoint holds."""
 
     format: str
-    """`modfs 1`, or `safetensors` for another tool's files."""
+    """`modfs 1`, or for another tool's files `safetensors`, `torch.save` or `tensorflow`."""
     save_id: str | None
     tensors: dict[str, TensorInfo]
     shards: dict[str, int]
     """The name and size of each file that holds tensors."""
     nbytes: int
     """Of the tensors, counting tied ones once."""
+    skipped: dict[str, str]
+    """The entries of another tool's file that do not load, and what each is."""
 
 
 class Verification(NamedTuple):
@@ -64,7 +66,7 @@ def load(
     mmap: bool = False,
     progress: Progress | None = None,
 ) -> Any:
-    """Return the state in a checkpoint, a .safetensors file or a Hugging Face directory.
+    """Return the state in a checkpoint: ours, safetensors, torch.save's or TensorFlow's.
 
     `keys` names the tensors or subtrees to read. Arrays come back as the kind that they were saved
     from unless `framework` names another, and on the host unless `device` names a place.
@@ -125,9 +127,10 @@ def inspect(uri: URILike, *, verify: bool = True) -> Summary:
         for tensor, (_, *tied) in names.items():
             kind, dtype, shape, nbytes = tensor.spec
             tensors[tensor.name] = TensorInfo(tensor.name, dtype, shape, nbytes, kind, tuple(tied))
-        return Summary(source.format, source.save_id, tensors, source.files, _nbytes(names))
+        size, skipped = _nbytes(names), dict(source.skipped)
+        return Summary(source.format, source.save_id, tensors, source.files, size, skipped)
 
-    return with_source(locate(uri), summarize, verify=verify)
+    return with_source(locate(uri), summarize, verify=verify, warn=False)
 
 
 def verify(uri: URILike, *, progress: Progress | None = None) -> Verification:

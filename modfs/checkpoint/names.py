@@ -45,3 +45,9 @@ def make_unique(pieces: Sequence[OutgoingPiece]) -> None:
         suffixes[piece.key] = suffix
         piece.key = f"{stem}~{suffix}"
         taken.add(piece.key)
+
+
+def abridge(names: Sequence[str], limit: int = 5) -> str:
+    """List names for a message."""
+    more = f", and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more

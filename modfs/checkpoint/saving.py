@@ -7,12 +7,11 @@ from typing import Any
 from modfs.checkpoint import index
 from modfs.checkpoint.commit import Transaction
 from modfs.checkpoint.shard_writer import Feed, array_chunks, plan_shards, write_shards
-from modfs.checkpoint.sources import Source, with_source
 from modfs.checkpoint.team import ALONE, Team, team_for
 from modfs.checkpoint.team_saving import write_together
 from modfs.checkpoint.transfers import threads_for
 from modfs.checkpoint.tree import FlatState, flatten
-from modfs.errors import InvalidArgument, Unimplemented
+from modfs.errors import InvalidArgument
 from modfs.files.location import Location, locate
 from modfs.files.progress import Meter, Progress
 from modfs.uri import URILike
@@ -35,28 +34,6 @@ def save(
     team = team_for(group)
     directory, flat = team.together(lambda: (locate(uri), flatten(state)))
     write(directory, flat, array_chunks, threads_for(directory), overwrite, progress, team)
-
-
-def convert(
-    src: URILike, dst: URILike, *, overwrite: bool = True, progress: Progress | None = None
-) -> None:
-    """Save whatever `load` reads as a checkpoint, a few megabytes at a time, verifying it."""
-    origin, directory = locate(src), locate(dst)
-    if directory.name.endswith(".safetensors"):
-        raise Unimplemented("convert writes a directory, not one .safetensors file", directory.uri)
-
-    def copy(source: Source) -> None:
-        source.prepare(source.tensors)
-        write(
-            directory,
-            flatten(source.skeleton),
-            lambda pieces: source.stream([piece.data for piece in pieces]),
-            max(threads_for(origin), threads_for(directory)),
-            overwrite,
-            progress,
-        )
-
-    with_source(origin, copy)
 
 
 def write(

@@ -65,6 +65,34 @@ def places(node: Any, name: str | None = None) -> Iterator[tuple[str, StoredTens
         yield from places(node._metadata, join(name, "_metadata"))
 
 
+def subtree(selected: Any, key: str) -> Any:
+    """Make `key` the root of what `select` kept for it. A lone leaf keeps its last name."""
+    found: dict[Any, Any] = {}
+
+    def search(node: Any, parent: str | None) -> None:
+        for step, child in _children(node):
+            name = join(parent, step)
+            if name == key:
+                found[None if isinstance(child, dict | list | tuple) else step] = child
+            elif name.startswith(f"{key}/"):  # One key of a flat dict holds several steps.
+                found[name.removeprefix(f"{key}/")] = child
+            elif key.startswith(f"{name}/"):
+                search(child, name)
+
+    search(selected, None)
+    if None in found and len(found) == 1:
+        return found[None]
+    return found if found and None not in found else selected
+
+
+def leaves(node: Any, name: str | None = None) -> Iterator[tuple[str, Any]]:
+    """Yield each tensor and plain value of a skeleton, by the name of its place."""
+    if not isinstance(node, dict | list | tuple):
+        yield "tensor" if name is None else name, node
+    for key, child in _children(node):
+        yield from leaves(child, join(name, key))
+
+
 def _children(node: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(node, dict):
         return node.items()

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import xxhash
 
+from modfs.abi import WriteMode
 from modfs.checkpoint import boxes
 from modfs.checkpoint.index import Shard, WrittenShard
 from modfs.checkpoint.kinds import kind_named
@@ -85,12 +86,16 @@ def write_shards(
 
 
 def write_shard(
-    location: Location, pieces: Sequence[OutgoingPiece], feed: Feed, advance: Callable[[int], None]
+    location: Location,
+    pieces: Sequence[OutgoingPiece],
+    feed: Feed,
+    advance: Callable[[int], None],
+    mode: WriteMode = WriteMode.REPLACE,
 ) -> WrittenShard:
     header = _header(pieces)
     size = len(header) + sum(piece.spec.nbytes for piece in pieces)
     digests, pending = bytearray(), bytearray()
-    with location.open_write(durable=True, size_hint=size) as file:
+    with location.open_write(mode, durable=True, size_hint=size) as file:
 
         def write(data: bytes | bytearray | memoryview) -> None:
             file.write(memoryview(data))

@@ -2,40 +2,56 @@
 
 from __future__ import annotations
 
+import json
+import re
+
 import click
 
 from modfs.cli.common import URI, Command, format_size, printable, progress_bar
 
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 60 * 60, "d": 24 * 60 * 60}
+
 
 @click.group()
 def checkpoint() -> None:
-    """Convert, inspect and verify checkpoints."""
+    """Convert, inspect, verify and clean up checkpoints."""
 
 
 @checkpoint.command(cls=Command)
 @click.argument("src", type=URI)
 @click.argument("dst", type=URI)
-def convert(src: str, dst: str) -> None:
-    """Save SRC as a checkpoint in the directory DST.
+@click.option(
+    "--keys",
+    multiple=True,
+    metavar="NAME",
+    help="Keep this subtree, as the root. If repeated, names stay whole.",
+)
+def convert(src: str, dst: str, keys: tuple[str, ...]) -> None:
+    """Save SRC as a checkpoint in the directory DST, or as one file if DST ends in .safetensors.
 
-    SRC is a checkpoint, a .safetensors file or a Hugging Face directory. It need not fit in
-    memory. A modfs checkpoint that is in DST already is replaced atomically.
+    SRC is a checkpoint, a .safetensors or torch.save file, a Hugging Face directory, or a
+    TensorFlow checkpoint or SavedModel. What modfs wrote to DST before is replaced atomically.
     """
     import modfs.checkpoint
 
     with progress_bar("Converting") as progress:
-        modfs.checkpoint.convert(src, dst, progress=progress)
+        modfs.checkpoint.convert(src, dst, keys=keys or None, progress=progress)
     summary = modfs.checkpoint.inspect(dst, verify=False)
     click.echo(f"{printable(dst)}: saved {_amount(len(summary.tensors), summary.nbytes)}")
 
 
 @checkpoint.command(cls=Command)
 @click.argument("uri", type=URI)
-def inspect(uri: str) -> None:
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def inspect(uri: str, as_json: bool) -> None:
     """List the tensors of a checkpoint without reading them."""
     import modfs.checkpoint
 
     summary = modfs.checkpoint.inspect(uri)
+    if as_json:
+        tensors = {name: tensor._asdict() for name, tensor in summary.tensors.items()}
+        click.echo(json.dumps(summary._asdict() | {"tensors": tensors}, indent=2))
+        return
     rows = [
         (
             printable(tensor.name),
@@ -51,6 +67,7 @@ def inspect(uri: str) -> None:
         f"{name:{widths[0]}}  {dtype:{widths[1]}}  {shape:{widths[2]}}  {size:>{widths[3]}}{tied}"
         for name, dtype, shape, size, tied in rows
     ]
+    lines += (printable(f"skipped: {name} ({what})") for name, what in summary.skipped.items())
     amount = _amount(len(rows), summary.nbytes)
     lines.append(f"{amount}, in {_count(len(summary.shards), 'shard')}; format: {summary.format}")
     click.echo("\n".join(lines))
@@ -66,6 +83,28 @@ def verify(uri: str) -> None:
         result = modfs.checkpoint.verify(uri, progress=progress)
     verdict = f"complete; not checked: {result.unchecked}" if result.unchecked else "intact"
     click.echo(f"{printable(uri)}: {_amount(result.tensors, result.nbytes)}, {verdict}")
+
+
+@checkpoint.command(cls=Command)
+@click.argument("uri", type=URI)
+@click.option("--dry-run", is_flag=True, help="List the files, and delete nothing.")
+@click.option(
+    "--min-age",
+    default="24h",
+    show_default=True,
+    metavar="AGE",
+    help="Spare saves that wrote this recently, and may be running: 90s, 30m, 12h or 7d.",
+)
+def gc(uri: str, dry_run: bool, min_age: str) -> None:
+    """Delete what killed saves left in a checkpoint, or in each step-N directory of URI."""
+    import modfs.checkpoint
+
+    age = re.fullmatch(r"(\d+(?:\.\d+)?)([smhd]?)", min_age)
+    if not age:
+        raise click.BadParameter(f"{min_age!r} is not an age such as 30m", param_hint="--min-age")
+    names = modfs.checkpoint.gc(uri, min_age=float(age[1]) * _SECONDS[age[2]], dry_run=dry_run)
+    outcome = f"{'would delete' if dry_run else 'deleted'} {_count(len(names), 'file')}"
+    click.echo("\n".join([*map(printable, names), f"{printable(uri)}: {outcome}"]))
 
 
 def _amount(tensors: int, nbytes: int) -> str:

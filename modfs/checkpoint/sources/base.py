@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from modfs.checkpoint.tensors import Array, Shape, StoredTensor
@@ -27,6 +27,8 @@ class Source(ABC):
     save_id: str | None = None
     unchecked: str | None = None
     """What the format gives no means to verify."""
+    skipped: Mapping[str, str] = {}
+    """The entries that are left out of the skeleton, and what each is."""
     files: dict[str, int]
     tensors: list[StoredTensor]
     skeleton: Any

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple, TypeVar
@@ -10,9 +11,13 @@ from typing import NamedTuple, TypeVar
 from modfs.checkpoint import index
 from modfs.checkpoint.index import INDEX_NAME, SHARD_NAME, SINGLE_NAME, Index
 from modfs.checkpoint.limits import check_tensor_count
+from modfs.checkpoint.names import abridge
+from modfs.checkpoint.sources import tensorflow, torch_file
 from modfs.checkpoint.sources.base import Source
 from modfs.checkpoint.sources.native import NativeSource
 from modfs.checkpoint.sources.safetensors import SafetensorsSource, shard_names
+from modfs.checkpoint.sources.tensorflow_index import latest_prefix
+from modfs.checkpoint.sources.torch_save import TorchSource
 from modfs.errors import Changed, DataLoss, InvalidArgument, NotFound
 from modfs.files.location import Location
 
@@ -21,6 +26,10 @@ _T = TypeVar("_T")
 _MAX_ATTEMPTS = 100
 _INDEX_SUFFIX = ".safetensors.index.json"
 _ANY_SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
+_TORCH_NAMES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
+_TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_TENSORFLOW_STATE = "checkpoint"
+_TENSORFLOW_DATA = re.compile(r"\.data-\d{5}-of-\d{5}$")
 
 
 class _Root(NamedTuple):
@@ -31,13 +40,18 @@ class _Root(NamedTuple):
     data: bytes | None
 
 
-def with_source(location: Location, use: Callable[[Source], _T], *, verify: bool = True) -> _T:
+def with_source(
+    location: Location, use: Callable[[Source], _T], *, verify: bool = True, warn: bool = True
+) -> _T:
     """Open a checkpoint and call `use`; and again, if an overwrite took the shards meanwhile."""
     root = _find_root(location)
     for _ in range(_MAX_ATTEMPTS):
         try:
             with closing(_open(root, verify)) as source:
                 check_tensor_count(len(source.tensors), location.uri)
+                if warn and source.skipped:
+                    listed = abridge([f"{name} ({what})" for name, what in source.skipped.items()])
+                    warnings.warn(f"{location.uri}: skipped {listed}", RuntimeWarning, stacklevel=3)
                 return use(source)
         except (DataLoss, Changed):
             previous, root = root, _find_root(location)
@@ -49,7 +63,10 @@ def with_source(location: Location, use: Callable[[Source], _T], *, verify: bool
 def _open(root: _Root, verify: bool) -> Source:
     directory = root.directory
     if root.data is None:
-        return SafetensorsSource(directory, [root.name], {}, verify)
+        reader = TorchSource if _is_torch_save(directory.child(root.name)) else SafetensorsSource
+        return reader(directory, [root.name], {}, verify)
+    if root.name.endswith(tensorflow.INDEX_SUFFIX):
+        return tensorflow.TensorFlowSource(directory, root.name, root.data, verify)
     uri = directory.child(root.name).uri
     parsed = Index(root.data, uri, verify=verify)
     if parsed.is_ours:
@@ -58,21 +75,52 @@ def _open(root: _Root, verify: bool) -> Source:
         # transformers prefers this file, and can leave a stale index beside it.
         return SafetensorsSource(directory, [SINGLE_NAME], {}, verify)
     names = shard_names(parsed.weight_map, uri)
-    return SafetensorsSource(directory, names, parsed.weight_map, verify)
+    reader = TorchSource if names[0].endswith(_TORCH_SUFFIXES) else SafetensorsSource
+    return reader(directory, names, parsed.weight_map, verify)
+
+
+def _is_torch_save(file: Location) -> bool:
+    if file.name.endswith(".safetensors"):
+        return False
+    try:
+        return bool(torch_file.SIGNS.match(file.read_bytes(0, 16)))
+    except NotFound:
+        return False  # A link to a missing file, which the other reader explains.
 
 
 def _find_root(location: Location) -> _Root:
     if (data := index.read(location.child(INDEX_NAME))) is not None:
         return _Root(location, INDEX_NAME, data)
-    if location.stat().is_dir:
-        directory, name = location, _choose_file(location)
-    else:
-        directory, name = location.parent, location.name
-    if not name.endswith(".index.json"):
+    directory, name = _find_file(location)
+    if not name.endswith((".index.json", tensorflow.INDEX_SUFFIX)):
         return _Root(directory, name, None)
     if (data := index.read(directory.child(name))) is None:
         raise DataLoss("the index is a link to a missing file", directory.child(name).uri)
     return _Root(directory, name, data)
+
+
+def _find_file(location: Location) -> tuple[Location, str]:
+    try:
+        is_dir = location.stat().is_dir
+    except NotFound:
+        name = location.name + tensorflow.INDEX_SUFFIX  # TensorFlow's prefix names no file.
+        if location.name and location.parent.child(name).stat_if_any():
+            return location.parent, name
+        raise
+    if is_dir:
+        directory, name = location, _choose_file(location)
+    else:
+        directory = location.parent
+        name = _TENSORFLOW_DATA.sub(tensorflow.INDEX_SUFFIX, location.name)
+    if name == "saved_model.pb":
+        name = "variables/variables.index"
+    elif name == _TENSORFLOW_STATE:
+        state = directory.child(name)
+        if not _is_torch_save(state):
+            name = latest_prefix(state.read_bytes(0, 1 << 20), state.uri) + tensorflow.INDEX_SUFFIX
+    if name.endswith(tensorflow.INDEX_SUFFIX) and not directory.child(name).stat_if_any():
+        raise DataLoss("the TensorFlow checkpoint's index is missing", directory.child(name).uri)
+    return directory, name
 
 
 def _choose_file(directory: Location) -> str:
@@ -86,6 +134,11 @@ def _choose_file(directory: Location) -> str:
         for name in names
         if name.endswith((".safetensors", _INDEX_SUFFIX)) and not _ANY_SHARD.fullmatch(name)
     ]
+    if not candidates and not any(map(SHARD_NAME.fullmatch, names)):
+        for usual in *_TORCH_NAMES, "saved_model.pb", _TENSORFLOW_STATE:
+            if usual in names:
+                return usual
+        candidates = [name for name in names if name.endswith(tensorflow.INDEX_SUFFIX)]
     if len(candidates) == 1:
         return candidates[0]
     if candidates:
@@ -96,5 +149,5 @@ def _choose_file(directory: Location) -> str:
     elif any(map(_ANY_SHARD.fullmatch, names)):
         reason = f"there are shards but no {INDEX_NAME}, as after a partial download"
     else:
-        reason = f"the directory has no {INDEX_NAME} and no .safetensors file"
+        reason = f"the directory has no {INDEX_NAME} and no .safetensors file, pytorch_model.bin or .index"
     raise NotFound(f"no checkpoint: {reason}", directory.uri)

@@ -1,0 +1,113 @@
+"""Copying whatever can be loaded into a checkpoint, or into one plain safetensors file."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from modfs.abi import Capability, WriteMode
+from modfs.checkpoint.index import SHARD_NAME, SINGLE_NAME
+from modfs.checkpoint.names import abridge, make_unique
+from modfs.checkpoint.saving import write
+from modfs.checkpoint.selection import leaves, select, subtree
+from modfs.checkpoint.shard_writer import Feed, write_shard
+from modfs.checkpoint.sources import Source, with_source
+from modfs.checkpoint.tensors import DTYPES, OutgoingPiece, StoredTensor
+from modfs.checkpoint.transfers import threads_for
+from modfs.checkpoint.tree import flatten
+from modfs.errors import AlreadyExists, FailedPrecondition, InvalidArgument, IsADirectory
+from modfs.files.location import Location, locate
+from modfs.files.progress import Meter, Progress
+from modfs.uri import URILike
+
+
+def convert(
+    src: URILike,
+    dst: URILike,
+    *,
+    keys: str | Iterable[str] | None = None,
+    overwrite: bool = True,
+    progress: Progress | None = None,
+) -> None:
+    """Save whatever `load` reads, a few megabytes at a time, verifying it.
+
+    The result is a checkpoint, or one plain file if `dst` ends in .safetensors. One name in `keys`
+    makes that subtree the root. Several keep their full names.
+    """
+    origin, destination = locate(src), locate(dst)
+    names = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+    if names is not None and not (names and all(isinstance(name, str) for name in names)):
+        raise InvalidArgument("keys are one or more names such as 'model'", origin.uri)
+
+    def copy(source: Source) -> None:
+        def feed(pieces: Sequence[OutgoingPiece]) -> Iterator[memoryview]:
+            return source.stream([piece.data for piece in pieces])
+
+        skeleton = source.skeleton
+        if names is not None:
+            skeleton = select(skeleton, names, origin.uri)
+            if len(set(names)) == 1:
+                skeleton = subtree(skeleton, names[0])
+        state = flatten(skeleton)
+        source.prepare([piece.data for piece in state.tensors])
+        if destination.name.endswith(".safetensors"):
+            _write_file(destination, skeleton, feed, overwrite, progress)
+        else:
+            threads = max(threads_for(origin), threads_for(destination))
+            write(destination, state, feed, threads, overwrite, progress)
+
+    with_source(origin, copy)
+
+
+def _write_file(
+    file: Location, skeleton: Any, feed: Feed, overwrite: bool, progress: Progress | None
+) -> None:
+    pieces: list[OutgoingPiece] = []
+    seen: set[StoredTensor] = set()
+    values, copies = [], []
+    for name, leaf in leaves(skeleton):
+        if not isinstance(leaf, StoredTensor):
+            values.append(name)
+            continue
+        # Only a model knows which of its tied names it can do without, so each gets a copy.
+        if leaf in seen:
+            copies.append(name)
+        seen.add(leaf)
+        pieces.append(OutgoingPiece(name, len(pieces), leaf.spec, leaf))
+    if not pieces:
+        raise InvalidArgument(
+            "there is no tensor to write, and safetensors holds no more", file.uri
+        )
+    make_unique(pieces)
+    pieces.sort(key=lambda piece: -DTYPES[piece.spec.dtype].itemsize)  # This aligns them all.
+
+    _check_destination(file, overwrite)
+    file.parent.prepare_dir(durable=True)
+    mode = WriteMode.REPLACE if overwrite else WriteMode.CREATE
+    with Meter(progress, sum(piece.spec.nbytes for piece in pieces)) as meter:
+        write_shard(file, pieces, feed, meter.advance, mode)
+    for names, what in (
+        (values, "values that are not tensors were left out"),
+        (copies, "tied tensors were written as copies"),
+    ):
+        if names:
+            warnings.warn(f"{file.uri}: {what}: {abridge(names)}", RuntimeWarning, stacklevel=5)
+
+
+def _check_destination(file: Location, overwrite: bool) -> None:
+    if stat := file.stat_if_any():
+        if stat.is_dir:
+            raise IsADirectory("a name that ends in .safetensors must be a file", file.uri)
+        if not overwrite:
+            raise AlreadyExists("a file is there already", file.uri)
+        file.require(Capability.ATOMIC_REPLACE)
+    if SHARD_NAME.fullmatch(file.name):
+        raise InvalidArgument("this is the name of a checkpoint's shard", file.uri)
+    if file.name == SINGLE_NAME and file.parent.stat_if_any():  # noqa: SIM102
+        if any(SHARD_NAME.fullmatch(entry.name) for entry in file.parent.list_dir()):
+            raise FailedPrecondition(
+                "this would hide the checkpoint beside it from transformers, and block saves "
+                "there; write to another directory",
+                file.uri,
+            )
