@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from modfs.checkpoint import index
+from modfs.checkpoint.background import wait_for_earlier_saves
 from modfs.checkpoint.commit import Transaction
 from modfs.checkpoint.shard_writer import Feed, array_chunks, plan_shards, write_shards
 from modfs.checkpoint.team import ALONE, Team, team_for
@@ -45,6 +46,7 @@ def write(
     progress: Progress | None,
     team: Team = ALONE,
 ) -> None:
+    wait_for_earlier_saves(directory)
     if team is not ALONE:
         write_together(directory, state, feed, threads, overwrite, progress, team)
         return

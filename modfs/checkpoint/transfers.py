@@ -16,5 +16,9 @@ def is_remote(location: Location) -> bool:
 def threads_for(location: Location) -> int:
     if is_remote(location):
         return location.fs.concurrency
+    return local_threads()
+
+
+def local_threads() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(max(cores or 1, 2), _MAX_LOCAL_THREADS)
