@@ -168,3 +168,17 @@ def test_a_checkpoint_of_format_1_opens_for_ever():
             "values": (None, True, 3, 2**70, 0.5, float("inf"), "é", "\ud800", b"\0", np.int8(4)),
         },
     )
+
+
+def test_a_checkpoint_of_format_1_from_three_ranks_opens_for_ever():
+    directory = pathlib.Path(__file__).parent / "data/format-1-ranks"
+    assert_same(
+        checkpoint.load(directory, framework="numpy"),
+        {
+            "a": np.arange(20, dtype=np.float32).reshape(5, 4),
+            "columns": np.arange(8, dtype=np.int32).reshape(2, 4),
+            "replicated": np.arange(3, dtype=np.uint8),
+            "own": [{"seed": n, "noise": np.full(n + 1, n, np.int32)} for n in range(3)],
+            "step": 7,
+        },
+    )

@@ -49,36 +49,11 @@ trees = st.recursive(
 )
 
 numbers = st.integers(-2, 9) | st.sampled_from([1 << n for n in (20, 28, 31, 40, 62, 63, 64, 2000)])
-words = st.sampled_from(
-    [
-        "dict",
-        "keys",
-        "list",
-        "tuple",
-        "ranks",
-        "metadata",
-        "int",
-        "float",
-        "str",
-        "bytes",
-        "scalar",
-        "dtype",
-        "shape",
-        "data_offsets",
-        "numpy",
-        "float32",
-        "complex128",
-        "F32",
-        "BF16",
-        "F4",
-        "00",
-        "ff",
-        "..",
-        "../x",
-        "/x",
-        "a//b",
-        "__metadata__",
-    ]
+words = st.one_of(
+    st.sampled_from(["dict", "keys", "list", "tuple", "ranks", "metadata", "__metadata__"]),
+    st.sampled_from(["int", "float", "str", "bytes", "scalar", "dtype", "shape", "data_offsets"]),
+    st.sampled_from(["numpy", "float32", "complex128", "F32", "BF16", "F4", "00", "ff"]),
+    st.sampled_from(["..", "../x", "/x", "a//b"]),
 )
 json_values = st.recursive(
     st.one_of(numbers, words, texts, st.none() | st.booleans() | st.floats()),
