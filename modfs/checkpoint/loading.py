@@ -9,11 +9,12 @@ import numpy as np
 
 from modfs.checkpoint.allocation import allocate
 from modfs.checkpoint.kinds import kind_named
-from modfs.checkpoint.selection import places, select
+from modfs.checkpoint.selection import places, select, select_rank
 from modfs.checkpoint.sources import Source, Target, with_source
+from modfs.checkpoint.team import team_for
 from modfs.checkpoint.tensors import Array, StoredTensor
 from modfs.checkpoint.tree import fill
-from modfs.errors import InvalidArgument, ResourceExhausted
+from modfs.errors import Changed, InvalidArgument, ResourceExhausted
 from modfs.files.location import locate
 from modfs.files.progress import Meter, Progress
 from modfs.uri import URILike
@@ -64,23 +65,29 @@ def load(
     device: Any = None,
     verify: bool = True,
     mmap: bool = False,
+    group: Any = None,
     progress: Progress | None = None,
 ) -> Any:
     """Return the state in a checkpoint: ours, safetensors, torch.save's or TensorFlow's.
 
     `keys` names the tensors or subtrees to read. Arrays come back as the kind that they were saved
     from unless `framework` names another, and on the host unless `device` names a place.
-    `verify=False` skips the checksums. `mmap=True` maps the files copy-on-write.
+    `verify=False` skips the checksums. `mmap=True` maps the files copy-on-write. With a `group`,
+    each rank gets whole tensors and its own `PerRank` values, and all succeed or fail together.
     """
+    team = team_for(group)
     location = locate(uri)
     names = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
     if names and not all(isinstance(name, str) for name in names):
         raise InvalidArgument("keys are names such as 'optimizer/state/0'", location.uri)
 
-    def read(source: Source) -> Any:
+    def read(source: Source) -> tuple[Any, str | None]:
         skeleton, tensors = source.skeleton, source.tensors
         if names is not None:
             skeleton = select(skeleton, names, location.uri)
+        if group is not None:
+            skeleton = select_rank(skeleton, team, location.uri)
+        if skeleton is not source.skeleton:
             tensors = list(dict.fromkeys(tensor for _, tensor in places(skeleton)))
         kinds = {name: kind_named(framework or name) for name in {t.spec.kind for t in tensors}}
         if device is not None:
@@ -91,14 +98,20 @@ def load(
             arrays: dict[StoredTensor, Any] = _read_arrays(source, tensors, mmap, meter)
         for tensor, array in arrays.items():
             arrays[tensor] = kinds[tensor.spec.kind].from_numpy(array, device)
-        return fill(skeleton, arrays.__getitem__)
+        return fill(skeleton, arrays.__getitem__), source.save_id
 
-    try:
-        return with_source(location, read, verify=verify)
-    except MemoryError as error:
-        raise ResourceExhausted(
-            f"the state does not fit in memory: {error}", location.uri
-        ) from None
+    def read_alone() -> tuple[Any, str | None]:
+        try:
+            return with_source(location, read, verify=verify)
+        except MemoryError as error:
+            raise ResourceExhausted(
+                f"the state does not fit in memory: {error}", location.uri
+            ) from None
+
+    state, save_id = team.together(read_alone)
+    if len(set(team.gather(save_id))) > 1:
+        raise Changed("the ranks read different saves", location.uri)
+    return state
 
 
 def _read_arrays(

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from modfs.checkpoint.names import join
+from modfs.checkpoint.per_rank import PerRank
+from modfs.checkpoint.team import Team
 from modfs.checkpoint.tensors import StoredTensor
-from modfs.checkpoint.tree import with_metadata
-from modfs.errors import NotFound
+from modfs.checkpoint.tree import RankValues, with_metadata
+from modfs.errors import InvalidArgument, NotFound
 
 _NOTHING: Any = object()
 _MAX_SUGGESTED_FROM = 5000
@@ -54,6 +56,24 @@ def select(skeleton: Any, keys: Iterable[str], uri: str) -> Any:
     return {} if result is _NOTHING else result
 
 
+def select_rank(node: Any, team: Team, uri: str, name: str | None = None) -> Any:
+    """Keep, of the values that were saved for each rank, this rank's."""
+    if type(node) is RankValues:
+        if len(node) != team.size:
+            raise InvalidArgument(
+                f"{name or 'the state'!r} was saved for each of {len(node)} ranks, not "
+                f"{team.size}; leave it out with keys=, or load without group= to get every rank's",
+                uri,
+            )
+        return PerRank(node[team.rank])
+    kept = {key: select_rank(child, team, uri, join(name, key)) for key, child in _children(node)}
+    if hasattr(node, "_metadata"):
+        return with_metadata(kept.items(), node._metadata)
+    if isinstance(node, list | tuple):
+        return type(node)(kept.values())
+    return kept if isinstance(node, dict) else node
+
+
 def places(node: Any, name: str | None = None) -> Iterator[tuple[str, StoredTensor]]:
     """Yield each place of a skeleton that holds a tensor, in order."""
     if isinstance(node, StoredTensor):
@@ -96,6 +116,8 @@ def leaves(node: Any, name: str | None = None) -> Iterator[tuple[str, Any]]:
 def _children(node: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(node, dict):
         return node.items()
+    if type(node) is PerRank:
+        return [("value", node.value)]
     return enumerate(node) if isinstance(node, list | tuple) else ()
 
 

@@ -259,4 +259,4 @@ def fill(skeleton: Any, array_for: Callable[[StoredTensor], Any]) -> Any:
     if isinstance(skeleton, list | tuple):
         children = [fill(child, array_for) for child in skeleton]
         return tuple(children) if cls is tuple else children
-    return skeleton
+    return PerRank(fill(skeleton.value, array_for)) if cls is PerRank else skeleton
