@@ -8,6 +8,10 @@ MAX_INDEX_SIZE = 1 << 30
 MAX_HEADER_SIZE = 100_000_000  # The safetensors library's own limit.
 MAX_DEPTH = 100
 MAX_TENSORS = 2_000_000
+# A pickle can hold one list in many places, and expand one element to any shape. These bound how
+# far a torch.save file may unfold beyond its own size.
+MAX_REPEATED_VALUES = 1_000_000
+MAX_EXPANDED_SIZE = 1 << 30
 
 
 def check_tensor_count(count: int, uri: str) -> None:

@@ -1,9 +1,11 @@
+import functools
 import json
 import pathlib
 
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 
 import modfs
 from modfs import checkpoint
@@ -120,3 +122,29 @@ def test_json_nested_too_deep_to_parse_is_refused(memory_root):
     for uri in memory_root, f"{memory_root}/one.safetensors":
         with pytest.raises(DataLoss, match="nested too deep"):
             checkpoint.load(uri)
+
+
+def nested(depth, copies):
+    return functools.reduce(lambda inner, _: [inner] * copies, range(depth), None)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: nested(limits.MAX_DEPTH + 1, copies=1), "nested more than 100 deep"),
+        (lambda: nested(60, copies=2), "repeats values, over the limit of 1000000"),
+        (lambda: {"w": torch.ones(1).expand(1 << 36)}, "'w' expands its storage, over the limit"),
+    ],
+    ids=["deep", "repeated", "expanded"],
+)
+def test_a_small_torch_save_file_cannot_unfold_without_bound(tmp_path, build, message):
+    torch.save(build(), tmp_path / "small.pt")
+    with pytest.raises(DataLoss, match=f"small.pt.*{message}"):
+        checkpoint.inspect(tmp_path / "small.pt")
+
+
+def test_a_torch_save_file_may_repeat_and_expand_in_moderation(tmp_path):
+    state = {"lists": nested(5, copies=2), "w": torch.ones(1).expand(1000)}
+    torch.save(state, tmp_path / "small.pt")
+    loaded = checkpoint.load(tmp_path / "small.pt", framework="numpy")
+    assert_same(loaded, state | {"w": np.ones(1000, np.float32)})

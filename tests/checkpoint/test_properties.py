@@ -1,5 +1,6 @@
 """Random trees and random damage. The seeds are fixed, so a failure repeats."""
 
+import io
 import json
 import pathlib
 import tracemalloc
@@ -10,6 +11,7 @@ from functools import partial
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -19,7 +21,8 @@ from modfs.checkpoint.tensors import DTYPES
 from modfs.errors import DataLoss, InvalidArgument, NotFound, Unimplemented
 from tests.checkpoint.support import INDEX, assert_same, flip, random_array, rewrite_index, shards
 
-FIXTURES = sorted((pathlib.Path(__file__).parent / "data").glob("format-*"))
+DATA = pathlib.Path(__file__).parent / "data"
+FIXTURES = sorted(DATA.glob("format-*"))
 MAX_MEMORY = 16 << 20  # The files are a few kilobytes, and a read takes a scratch buffer.
 
 seeded = partial(settings, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -200,3 +203,27 @@ def test_a_mutated_index_of_another_tool_is_read_or_refused_by_name(data):
         modfs.write_bytes(f"{root}/0.safetensors", safetensors.numpy.save(FLAT))
         modfs.write_bytes(f"{root}/{INDEX}", json.dumps(document).encode())
         assert_read_or_refused_by_name(root)
+
+
+@seeded(max_examples=40)
+@given(st.randoms(use_true_random=True))
+def test_a_changed_byte_of_a_torch_save_file_is_harmless_or_refused_by_name(rng):
+    content = io.BytesIO()
+    torch.save({name: torch.from_numpy(array) for name, array in FLAT.items()}, content)
+    with directory() as root:
+        uri = f"{root}/model.pt"
+        modfs.write_bytes(uri, content.getvalue())
+        flip(uri, rng.randrange(content.tell()), rng.randrange(1, 256))
+        with suppress(DataLoss, InvalidArgument, Unimplemented):
+            assert_same(checkpoint.load(uri, framework="numpy"), FLAT)
+
+
+@pytest.mark.filterwarnings("ignore:.*skipped:RuntimeWarning")
+@seeded(max_examples=60)
+@given(st.sampled_from(["sharded/ckpt", "sliced/model.ckpt"]), st.randoms(use_true_random=True))
+def test_a_changed_byte_of_a_tensorflow_index_is_read_or_refused_by_name(prefix, rng):
+    prefix = DATA / "tensorflow" / prefix
+    with directory(copy_of=prefix.parent) as root:
+        victim = f"{root}/{prefix.name}.index"
+        flip(victim, rng.randrange(modfs.stat(victim).size), rng.randrange(1, 256))
+        assert_read_or_refused_by_name(f"{root}/{prefix.name}")

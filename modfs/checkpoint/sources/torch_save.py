@@ -7,6 +7,7 @@ from typing import Any
 
 from modfs.checkpoint import boxes
 from modfs.checkpoint.kinds import kind_named
+from modfs.checkpoint.limits import MAX_DEPTH, MAX_EXPANDED_SIZE, MAX_REPEATED_VALUES
 from modfs.checkpoint.names import join
 from modfs.checkpoint.shard_writer import array_chunks
 from modfs.checkpoint.sources.base import Source, Target
@@ -35,6 +36,8 @@ class TorchSource(Source):
         self._opened: list[TorchFile] = []
         self._loaded: dict[StoredTensor, tuple[TorchFile, Any]] = {}
         self._ties: dict[Hashable, StoredTensor] = {}
+        self._values_left = MAX_REPEATED_VALUES
+        self._expansion_left = MAX_EXPANDED_SIZE
         try:
             parts = {name: self._load(name, verify) for name in names}
             self.skeleton = self._merge(parts, weight_map) if weight_map else parts[names[0]]
@@ -95,12 +98,12 @@ class TorchSource(Source):
             raise ShardFiles(self._directory).missing(name) from error
         self._opened.append(file)
         self.files[name] = file.size
+        self._values_left += file.size  # A value that is not repeated takes at least a byte.
         try:
-            skeleton = self._outline(file, file.load(), None)
-        except RecursionError:
-            raise DataLoss(
-                "the state is nested too deep, or contains itself", location.uri
-            ) from None
+            skeleton = self._outline(file, file.load(), None, 0)
+        except DataLoss as error:
+            error.uri = error.uri or location.uri
+            raise
         if skeleton is _SKIPPED:
             raise InvalidArgument(f"the file holds only {self.skipped['']}", location.uri)
         return skeleton
@@ -117,8 +120,14 @@ class TorchSource(Source):
             if weight_map.get(key, name) == name
         }
 
-    def _outline(self, file: TorchFile, value: Any, name: str | None) -> Any:
+    def _outline(self, file: TorchFile, value: Any, name: str | None, depth: int) -> Any:
         """Return a value's skeleton, without what a checkpoint cannot hold."""
+        if depth > MAX_DEPTH:
+            raise DataLoss(f"the state is nested more than {MAX_DEPTH} deep, or contains itself")
+        self._values_left -= 1
+        if self._values_left < 0:
+            raise DataLoss(f"the state repeats values, over the limit of {MAX_REPEATED_VALUES}")
+        depth += 1
         if value is None or type(value) in (bool, int, float, str, bytes):
             return value
         if isinstance(value, dict):
@@ -128,14 +137,16 @@ class TorchSource(Source):
                     self.skipped[join(name, repr(key))] = (
                         f"under a key of type {type(key).__name__}"
                     )
-                elif (node := self._outline(file, child, join(name, key))) is not _SKIPPED:
+                elif (node := self._outline(file, child, join(name, key), depth)) is not _SKIPPED:
                     items[key] = node
             if isinstance(metadata := getattr(value, "_metadata", None), dict):
-                metadata = self._outline(file, metadata, join(name, "_metadata"))
+                metadata = self._outline(file, metadata, join(name, "_metadata"), depth)
                 return with_metadata(items.items(), metadata)
             return items
         if isinstance(value, list | tuple):
-            nodes = (self._outline(file, child, join(name, at)) for at, child in enumerate(value))
+            nodes = (
+                self._outline(file, child, join(name, at), depth) for at, child in enumerate(value)
+            )
             kept = [None if node is _SKIPPED else node for node in nodes]  # Positions stay true.
             return kept if isinstance(value, list) else tuple(kept)
         kind = kind_named("torch")
@@ -149,6 +160,12 @@ class TorchSource(Source):
             self.skipped[name or ""] = str(error)
             return _SKIPPED
         tie = (spec, kind.identity(value)) if spec.nbytes else object()
+        if tie not in self._ties:
+            self._expansion_left -= max(0, spec.nbytes - value.untyped_storage().nbytes())
+            if self._expansion_left < 0:
+                raise DataLoss(
+                    f"{name!r} expands its storage, over the limit of {MAX_EXPANDED_SIZE} bytes"
+                )
         tensor = self._ties.setdefault(tie, StoredTensor("", spec, ()))
         self._loaded[tensor] = file, value
         return tensor
