@@ -104,10 +104,12 @@ def _check_destination(file: Location, overwrite: bool) -> None:
         file.require(Capability.ATOMIC_REPLACE)
     if SHARD_NAME.fullmatch(file.name):
         raise InvalidArgument("this is the name of a checkpoint's shard", file.uri)
-    if file.name == SINGLE_NAME and file.parent.stat_if_any():  # noqa: SIM102
-        if any(SHARD_NAME.fullmatch(entry.name) for entry in file.parent.list_dir()):
-            raise FailedPrecondition(
-                "this would hide the checkpoint beside it from transformers, and block saves "
-                "there; write to another directory",
-                file.uri,
-            )
+    beside = (
+        file.parent.list_dir() if file.name == SINGLE_NAME and file.parent.stat_if_any() else []
+    )
+    if any(SHARD_NAME.fullmatch(entry.name) for entry in beside):
+        raise FailedPrecondition(
+            "this would hide the checkpoint beside it from transformers, and block saves "
+            "there; write to another directory",
+            file.uri,
+        )

@@ -120,6 +120,13 @@ def test_transformers_loads_a_saved_directory(file_root, tiny_model, small_shard
     assert_transformers_loads(tiny_model, file_root)
 
 
+def test_transformers_loads_a_model_exported_from_a_training_state(tmp_path, tiny_model):
+    checkpoint.save(tmp_path / "run", {"model": tiny_model, "step": 1})
+    with pytest.warns(RuntimeWarning, match="copies: lm_head.weight"):
+        checkpoint.convert(tmp_path / "run", tmp_path / "out/model.safetensors", keys="model")
+    assert_transformers_loads(tiny_model, tmp_path / "out")
+
+
 def test_a_sharded_directory_from_transformers_converts(tmp_path, tiny_model):
     tiny_model.save_pretrained(tmp_path / "theirs", max_shard_size="10KB")
     assert len(checkpoint.inspect(tmp_path / "theirs").shards) > 1

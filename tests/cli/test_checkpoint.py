@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -52,3 +54,22 @@ def test_converting_a_pointer_says_what_it_is_and_writes_nothing(tmp_path, run_m
     result = run_modfs("checkpoint", "convert", tmp_path, tmp_path / "out")
     assert_fails_in_one_line(result, "Git LFS pointer")
     assert not (tmp_path / "out").exists()
+
+
+def test_keys_export_a_model_that_inspect_describes_as_json(tmp_path, run_modfs):
+    checkpoint.save(tmp_path / "run", {"model": STATE, "step": 1})
+    out = tmp_path / "model.safetensors"
+    result = run_modfs("checkpoint", "convert", tmp_path / "run", out, "--keys", "model")
+    assert (result.returncode, result.stderr) == (0, "")
+    summary = json.loads(run_modfs("checkpoint", "inspect", "--json", out).stdout)
+    assert (summary["format"], summary["tensors"]["weight"]["shape"]) == ("safetensors", [2, 3])
+
+
+def test_gc_deletes_only_when_it_is_no_dry_run(tmp_path, run_modfs):
+    orphan = tmp_path / f"model-{'0' * 32}-00001-of-00001.safetensors"
+    orphan.write_bytes(b"x")
+    gc = "checkpoint", "gc", tmp_path, "--min-age"
+    assert "would delete 1 file" in run_modfs(*gc, "0", "--dry-run").stdout
+    assert "deleted 0 files" in run_modfs(*gc, "1h").stdout
+    assert orphan.name in run_modfs(*gc, "0s").stdout
+    assert not orphan.exists()

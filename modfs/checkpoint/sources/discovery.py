@@ -149,5 +149,5 @@ def _choose_file(directory: Location) -> str:
     elif any(map(_ANY_SHARD.fullmatch, names)):
         reason = f"there are shards but no {INDEX_NAME}, as after a partial download"
     else:
-        reason = f"the directory has no {INDEX_NAME} and no .safetensors file, pytorch_model.bin or .index"
+        reason = f"the directory has no {INDEX_NAME} and no .safetensors file or other weights"
     raise NotFound(f"no checkpoint: {reason}", directory.uri)
