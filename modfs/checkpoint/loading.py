@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from modfs.checkpoint.allocation import allocate
-from modfs.checkpoint.kinds import kind_named
+from modfs.checkpoint.delivery import Delivery, deliver
+from modfs.checkpoint.kinds import JAX_KEY_PREFIX, ArrayKind, kind_named
 from modfs.checkpoint.selection import places, select, select_rank
 from modfs.checkpoint.sources import Source, Target, with_source
 from modfs.checkpoint.team import team_for
@@ -89,15 +91,22 @@ def load(
             skeleton = select_rank(skeleton, team, location.uri)
         if skeleton is not source.skeleton:
             tensors = list(dict.fromkeys(tensor for _, tensor in places(skeleton)))
-        kinds = {name: kind_named(framework or name) for name in {t.spec.kind for t in tensors}}
+        kinds = {name: _kind_to_load(name, framework) for name in {t.spec.kind for t in tensors}}
         if device is not None:
             for kind in kinds.values():  # A bad device is better met before the reading.
-                kind.from_numpy(np.empty(0, np.float32), device)
+                _plain(kind).from_numpy(np.empty(0, np.float32), device)
         source.prepare(tensors)
-        with Meter(progress, _nbytes(tensors)) as meter:
-            arrays: dict[StoredTensor, Any] = _read_arrays(source, tensors, mmap, meter)
-        for tensor, array in arrays.items():
+        arrays: dict[StoredTensor, Any] = {}
+
+        def place(tensor: StoredTensor, array: Array) -> None:
             arrays[tensor] = kinds[tensor.spec.kind].from_numpy(array, device)
+
+        with Meter(progress, _nbytes(tensors)) as meter:
+            if device is None or mmap:
+                for tensor, array in _read_arrays(source, tensors, mmap, meter).items():
+                    place(tensor, array)
+            else:
+                deliver(source, [Delivery(t, partial(place, t)) for t in tensors], meter)
         return fill(skeleton, arrays.__getitem__), source.save_id
 
     def read_alone() -> tuple[Any, str | None]:
@@ -112,6 +121,15 @@ def load(
     if len(set(team.gather(save_id))) > 1:
         raise Changed("the ranks read different saves", location.uri)
     return state
+
+
+def _kind_to_load(saved: str, framework: str | None) -> ArrayKind:
+    stays_a_key = framework == "jax" and saved.startswith(JAX_KEY_PREFIX)
+    return kind_named(saved if stays_a_key else framework or saved)
+
+
+def _plain(kind: ArrayKind) -> ArrayKind:
+    return kind_named("jax") if kind.name.startswith(JAX_KEY_PREFIX) else kind
 
 
 def _read_arrays(

@@ -13,11 +13,12 @@ import numpy as np
 
 from modfs.checkpoint.kinds import JAX_KEY_PREFIX, ArrayKind, kind_of
 from modfs.checkpoint.objects import RandomState, algorithm_of, pytree_node, random_state
+from modfs.checkpoint.per_rank import PerRank
 from modfs.checkpoint.restoring_reads import Reads
 from modfs.checkpoint.selection import places
 from modfs.checkpoint.team import Team
 from modfs.checkpoint.tensors import Shape, StoredTensor
-from modfs.checkpoint.tree import MAX_DEPTH, PerRank, RankValues, fill
+from modfs.checkpoint.tree import MAX_DEPTH, RankValues, fill
 from modfs.errors import InvalidArgument
 
 Path: TypeAlias = tuple[Any, ...]

@@ -23,7 +23,16 @@ def match_stateful(
         if reason := _why_other_parameters(saved["param_groups"], state["param_groups"]):
             return lambda _: None, plan.refuse(target, (*path, "param_groups"), reason)
         expected = _expected_by_optimizer(saved, state, target)
-        return functools.partial(_load_optimizer, target), plan.match(saved, expected, path)
+        # Without `strict`, room that nothing was read into must not become a moment.
+        unfilled = [
+            number
+            for number, blanks in expected["state"].items()
+            if blanks
+            and not state["state"].get(number)
+            and not _fit(saved["state"][number], blanks)
+        ]
+        load = functools.partial(_load_optimizer, target, unfilled)
+        return load, plan.match(saved, expected, path)
     if isinstance(target, torch.nn.Module) and isinstance(saved, dict):
         for key in state.keys() & saved.keys():
             if str(key).rpartition(".")[2] == "_extra_state":  # Only the module knows its form.
@@ -98,7 +107,18 @@ def _blank(entry: Any, parameter: torch.Tensor, optimizer: Optimizer) -> torch.T
     return None
 
 
-def _load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
+def _fit(entries: dict[Any, Any], blanks: dict[Any, torch.Tensor | None]) -> bool:
+    return all(
+        (blank.shape, blank.dtype)
+        == (entries[key].spec.shape, getattr(torch, entries[key].spec.dtype))
+        for key, blank in blanks.items()
+        if blank is not None
+    )
+
+
+def _load_optimizer(optimizer: Optimizer, unfilled: list[Any], state: dict[str, Any]) -> None:
+    for number in unfilled:
+        del state["state"][number]
     optimizer.load_state_dict(state)
     # That cast every moment to its parameter's dtype, even those that the optimizer keeps wider.
     for number, parameter in _parameters(optimizer, state).items():
