@@ -19,7 +19,7 @@ class JaxKind(ArrayKind):
         return issubclass(cls, jax.Array)
 
     def variant(self, array: jax.Array) -> ArrayKind:
-        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
             return kind_named(f"{JAX_KEY_PREFIX}{jax.random.key_impl(array)}")
         return self
 
@@ -45,8 +45,8 @@ class JaxKind(ArrayKind):
                 device = jax.local_devices(backend=platform)[int(number or 0)]
             if isinstance(device, jax.Device):
                 # Left uncommitted where possible, so that it can meet arrays on any device.
-                is_default = device == jax.local_devices()[0] and not jax.config.jax_default_device
-                device = None if is_default else device
+                default = jax.default_device.value or jax.local_devices()[0]
+                device = None if device == default else device
             placed: jax.Array = jax.device_put(array, device)
         except (IndexError, RuntimeError, TypeError, ValueError) as error:
             if "RESOURCE_EXHAUSTED" in str(error):
@@ -55,7 +55,7 @@ class JaxKind(ArrayKind):
         return placed
 
     def assign(self, array: jax.Array, values: Array) -> jax.Array:
-        with jax.enable_x64(jax.config.jax_enable_x64 or values.dtype.itemsize >= 8):
+        with jax.enable_x64(jax.enable_x64.value or values.dtype.itemsize >= 8):
             # A scalar that lost its weak type would widen whatever it is multiplied with.
             is_weak = array.weak_type and not array.ndim
             data = jax.lax.full_like(array, values) if is_weak else values

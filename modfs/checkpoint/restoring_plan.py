@@ -12,13 +12,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from modfs.checkpoint.kinds import JAX_KEY_PREFIX, ArrayKind, kind_of
+from modfs.checkpoint.limits import MAX_DEPTH
 from modfs.checkpoint.objects import RandomState, algorithm_of, pytree_node, random_state
 from modfs.checkpoint.per_rank import PerRank
 from modfs.checkpoint.restoring_reads import Reads
 from modfs.checkpoint.selection import places
 from modfs.checkpoint.team import Team
 from modfs.checkpoint.tensors import Shape, StoredTensor
-from modfs.checkpoint.tree import MAX_DEPTH, RankValues, fill
+from modfs.checkpoint.tree import RankValues, fill
 from modfs.errors import InvalidArgument
 
 Path: TypeAlias = tuple[Any, ...]
@@ -41,7 +42,7 @@ class Plan:
         self.extra: list[str] = []
         self.unfit: list[str] = []
         self._team = team
-        self._kind_of = functools.cache(kind_of)
+        self._kind_of: Callable[[type], ArrayKind | None] = functools.cache(kind_of)
         self._absent: list[tuple[Path, Any]] = []
         self.finish = self.match(skeleton, target, ())
         self.missing = [
