@@ -12,6 +12,8 @@ GROUPS = [
     "files",
     "startup",
     "checkpoint",
+    "training",
+    "gpu",
     "memory",
     "gcs",
     "gcs_memory",
