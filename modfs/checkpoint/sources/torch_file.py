@@ -130,7 +130,8 @@ class TorchFile:
                 raise
             if isinstance(error, pickle.UnpicklingError):
                 needed = re.search(r"GLOBAL (\S+)", str(error))
-                if needed or self.has_crcs:
+                # A name that the end of the file cuts short looks like a forbidden one.
+                if self.has_crcs or (needed and self._file.tell() < self.size):
                     what = needed[1][:120] if needed else "more than weights_only=True allows"
                     raise Unimplemented(
                         f"loading this file could run arbitrary code, since it needs {what}; save "

@@ -78,7 +78,7 @@ class TorchSource(Source):
         for tensor in tensors:
             spec = tensor.spec._replace(kind="numpy")
             piece = OutgoingPiece(tensor.name, 0, spec, self._array(tensor))
-            yield from map(memoryview, array_chunks([piece]))
+            yield from (memoryview(run) for run in array_chunks([piece]))
 
     def map(self, tensors: Sequence[StoredTensor], meter: Meter) -> dict[StoredTensor, Array]:
         arrays = {t: self._array(t) for t in tensors if self._loaded[t][1].is_contiguous()}
