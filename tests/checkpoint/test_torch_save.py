@@ -47,7 +47,7 @@ def test_a_changed_value_names_its_tensor(root):
     data = saved(STATE)
     modfs.write_bytes(f"{root}/state.pt", data)
     flip(f"{root}/state.pt", data.index(WEIGHT.numpy().tobytes()) + 5)
-    with pytest.raises(DataLoss, match="'model/(a|view)' fails its checksum"):
+    with pytest.raises(DataLoss, match=r"'model/(a|view)' fails its checksum"):
         checkpoint.load(f"{root}/state.pt")
     assert_equal(checkpoint.load(f"{root}/state.pt", keys="more"), {"more": STATE["more"]})
 
