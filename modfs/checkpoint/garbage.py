@@ -7,8 +7,9 @@ import warnings
 from contextlib import suppress
 
 from modfs.checkpoint.commit import MIN_AGE, collect_garbage
+from modfs.checkpoint.index import INDEX_NAME
 from modfs.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound, Unimplemented
-from modfs.files.location import locate
+from modfs.files.location import Location, locate
 from modfs.uri import URILike
 
 _STEP = re.compile(r"step-[0-9]+")
@@ -26,11 +27,11 @@ def gc(uri: URILike, *, min_age: float = MIN_AGE, dry_run: bool = False) -> list
             f"min_age is a number of seconds from 0 up, not {min_age}", directory.uri
         )
     steps = [e.name for e in directory.list_dir() if e.is_dir and _STEP.fullmatch(e.name)]
-    deleted = collect_garbage(directory, min_age=min_age, dry_run=dry_run)
+    deleted = _collect(directory, min_age, dry_run)
     for name in sorted(steps, key=lambda name: (len(name), name)):
         step = directory.child(name)
         try:
-            found = collect_garbage(step, min_age=min_age, dry_run=dry_run)
+            found = _collect(step, min_age, dry_run)
         except NotFound:
             continue  # A running manager has retired it.
         except (DataLoss, Unimplemented) as error:
@@ -42,3 +43,11 @@ def gc(uri: URILike, *, min_age: float = MIN_AGE, dry_run: bool = False) -> list
                 if not step.list_dir():
                     step.delete_dir()
     return deleted
+
+
+def _collect(directory: Location, min_age: float, dry_run: bool) -> list[str]:
+    names = [entry.name for entry in directory.list_dir()]
+    # A manager's mark shows that these shards are no leftovers, and they may be all that remains.
+    if INDEX_NAME not in names and any(name.endswith(".committed") for name in names):
+        raise DataLoss("a save committed here, and its index is missing", directory.uri)
+    return collect_garbage(directory, min_age=min_age, dry_run=dry_run)

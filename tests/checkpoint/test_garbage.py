@@ -33,6 +33,15 @@ def test_nothing_goes_beside_a_damaged_index(tmp_path):
     assert len(modfs.listdir(tmp_path / "step-1")) == 2
 
 
+def test_a_managers_steps_stay_even_if_one_lost_its_index(tmp_path):
+    with checkpoint.Manager(tmp_path) as manager:
+        manager.save(1, STATE)
+        manager.save(2, STATE)
+    (tmp_path / "step-1" / INDEX).unlink()
+    with pytest.warns(RuntimeWarning, match="step-1 was left.*index is missing"):
+        assert checkpoint.gc(tmp_path, min_age=0) == []
+
+
 def test_a_mistyped_directory_is_not_found(root):
     with pytest.raises(NotFound):
         checkpoint.gc(f"{root}/absent")
