@@ -50,6 +50,8 @@ class Manager:
     ) -> None:
         self._retention = Retention(keep_last, keep_every, keep_best, best)
         self._root = locate(uri)
+        if "://" not in self._root.uri:  # The working directory may change during the run.
+            self._root = locate(self._root.path)
         self._steps = Steps(self._root)
         self._group = group
         self._team = team_for(group)

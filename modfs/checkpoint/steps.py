@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from modfs.abi import Entry
 from modfs.checkpoint import index, step_record
+from modfs.checkpoint.commit import Transaction
 from modfs.checkpoint.index import INDEX_NAME, SHARD_NAME, SINGLE_NAME, Index
 from modfs.checkpoint.step_record import RECORD_NAME, Record
 from modfs.errors import DataLoss, DirectoryNotEmpty, NotFound, Unimplemented
@@ -92,9 +93,7 @@ class Steps:
                 sizes = {name: size for name, size, *_ in version}
                 self._seen[number] = version, _describe(directory, number, sizes)
         except NotFound:
-            if directory.stat_if_any():  # Its writer took a file away meanwhile.
-                return self.examine(number)
-            return Step(number, frozenset())
+            return Step(number, frozenset())  # It was deleted meanwhile.
         step = replace(self._seen[number][1])
         if step.status is Status.GOOD and step.save_id:
             is_marked = _mark_name(step.save_id, "damaged") in step.names
@@ -103,8 +102,10 @@ class Steps:
         return step
 
     def claim(self, record: Record, old: Step | None) -> None:
+        """Write a step's record, unless a save to its directory would be refused."""
         directory = self.directory(record.step)
-        directory.prepare_dir(durable=True)
+        with Transaction(directory, overwrite=True):
+            pass
         for name in old.names if old else ():
             if name.endswith(".committed") and _MARK_NAME.fullmatch(name):
                 _delete(directory.child(name))
@@ -153,7 +154,7 @@ def _describe(directory: Location, number: int, sizes: Mapping[str, int]) -> Ste
         if RECORD_NAME in sizes:
             try:
                 record = step_record.read(directory)
-            except DataLoss:
+            except (DataLoss, NotFound):
                 step.metric_lost = True
             step.owned = record is None or record.step == number  # Else it is somebody's copy.
         is_foreign = SINGLE_NAME in sizes or not _read_index(directory, step, sizes)
