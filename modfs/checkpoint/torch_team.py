@@ -6,9 +6,10 @@ import json
 import math
 import os
 import weakref
+from collections.abc import Callable
 from datetime import timedelta
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ import torch.distributed as dist
 
 from modfs.checkpoint.team import Team
 from modfs.errors import InvalidArgument, Unavailable
+
+_T = TypeVar("_T")
 
 TIMEOUT_VARIABLE = "MODFS_RANK_TIMEOUT"
 DEFAULT_TIMEOUT = 30 * 60
@@ -47,7 +50,7 @@ class _GlooTeam(Team):
             # a restarted job from reading the addresses that an earlier one left in the store.
             store = group.get_group_store()
             count = store.add(f"modfs/{purpose}/count/{self.rank}", 1)
-            store = dist.PrefixStore(f"modfs/{purpose}/{count}", store)
+            store = dist.PrefixStore(f"modfs/{purpose}/{count}", store)  # type: ignore[attr-defined]
             self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
         except RuntimeError as error:
             raise Unavailable(f"the ranks could not all be reached: {error}") from error
@@ -63,6 +66,14 @@ class _GlooTeam(Team):
         texts[edges[self.rank] : edges[self.rank + 1]] = own
         self._add_up(texts)
         return [json.loads(texts[start:stop].tobytes()) for start, stop in pairwise(edges)]
+
+    def together(self, action: Callable[[], _T]) -> _T:
+        try:
+            return super().together(action)
+        except (KeyboardInterrupt, SystemExit):
+            # This rank's next call would otherwise be taken for its answer to this one.
+            self._gloo, self._failure = None, "this rank was interrupted in an earlier call"
+            raise
 
     def _add_up(self, array: Any) -> None:
         if self._gloo is not None:
