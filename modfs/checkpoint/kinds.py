@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import sys
 import warnings
@@ -93,7 +94,7 @@ class NumPyKind(ArrayKind):
         return array
 
     def identity(self, array: Array) -> Hashable:
-        return array.ctypes.data, array.strides, array.dtype.isnative
+        return _address(array), array.strides, array.dtype.isnative
 
     def is_mutable(self, array: Array) -> bool:
         return array.flags.writeable and not is_broadcast(array.shape, array.strides)
@@ -110,6 +111,13 @@ class NumPyKind(ArrayKind):
 
 NUMPY = NumPyKind()
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def _address(array: Array) -> int:
+    try:  # Several times faster than NumPy's way, which counts when the arrays are many.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+    except (BufferError, TypeError, ValueError):  # Read-only, strided, or not NumPy's own dtype.
+        return array.ctypes.data
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:

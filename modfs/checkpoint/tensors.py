@@ -124,4 +124,4 @@ class OutgoingPiece:
 
 def bytes_of(array: Array) -> Array:
     """Return the memory of a C-contiguous array, of any dtype, as flat bytes."""
-    return array.ravel().view(np.uint8)
+    return array.ravel().view(DTYPES["uint8"])
