@@ -11,6 +11,7 @@ from benchmarks.machine import describe_machine
 GROUPS = [
     "files",
     "startup",
+    "copying",
     "checkpoint",
     "training",
     "gpu",
