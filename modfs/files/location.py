@@ -51,7 +51,13 @@ class Location:
         self.fs = mount.fs
         self.uri = uri
         self.path = path
-        self.path = self.call(self.fs.normalize, path)
+        try:  # As `call` does. Every path comes this way, so the frame is worth saving.
+            self.path = self.fs.normalize(path)
+        except Error as error:
+            self.claim(error)
+            raise
+        except Exception as error:
+            raise self.stray(error) from error
 
     def __repr__(self) -> str:
         return f"Location({self.uri!r})"
@@ -75,7 +81,7 @@ class Location:
         return capability in self.fs.capabilities
 
     def require(self, capability: Capability) -> None:
-        if not self.has(capability):
+        if capability not in self.fs.capabilities:
             missing = (capability & ~self.fs.capabilities).name
             raise Unimplemented(
                 f"this needs the {missing} capability, which {self.mount.key[0]}:// lacks", self.uri

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import errno
 import posixpath
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
 from modfs import uri as uris
@@ -22,6 +21,7 @@ from modfs.errors import (
     Unimplemented,
 )
 from modfs.files.content import prepare_write
+from modfs.files.indexes import Index
 from modfs.files.location import Location, locate
 from modfs.files.progress import Meter, Progress
 from modfs.files.transfer import copy_file, is_same, rename_with
@@ -178,8 +178,10 @@ class Tree:
         self.files: list[_File] = []
         self.trouble: dict[str, Error] = {}
         for entry in sorted(root.list_tree(), key=lambda entry: entry.name):
-            with self._noting_trouble(entry.name):
+            try:
                 self._add(entry)
+            except _LOCAL_TROUBLE as error:
+                self.trouble[entry.name] = error
 
     def _add(self, entry: Entry) -> None:
         uri = uris.join(self.root.uri, entry.name)
@@ -196,13 +198,6 @@ class Tree:
             raise FailedPrecondition("is a link to nothing", uri)
         self.files.append(_File(entry.name, location, stat))
 
-    @contextmanager
-    def _noting_trouble(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except _LOCAL_TROUBLE as error:
-            self.trouble[name] = error
-
     def copy_to(
         self, target: Location, existing: FileStat | None, durable: bool, progress: Progress | None
     ) -> list[_File]:
@@ -213,15 +208,22 @@ class Tree:
         self._make_directories(target, existing, durable)
         threads = max(self.root.fs.concurrency, target.fs.concurrency)
         copied: list[_File] = []
+        held = self._hold_indexes(threads)
 
         def copy(file: _File) -> None:
-            with self._noting_trouble(file.name):
+            try:
                 to = target.child(file.name)
                 if existing and is_same(file.location, file.stat, to):
                     meter.advance(file.stat.size)
                     return
-                copy_file(file.location, to, file.stat.size, durable, meter.advance)
+                if file.name in held:
+                    to.write_bytes(held[file.name], durable=durable)
+                    meter.advance(file.stat.size)
+                else:
+                    copy_file(file.location, to, file.stat.size, durable, meter.advance)
                 copied.append(file)
+            except _LOCAL_TROUBLE as error:
+                self.trouble[file.name] = error
 
         with Meter(progress, sum(file.stat.size for file in self.files)) as meter:
             map_in_threads(copy, [file for file in self.files if not is_index(file.name)], threads)
@@ -237,6 +239,22 @@ class Tree:
             raise first
         return copied
 
+    def _hold_indexes(self, threads: int) -> dict[str, bytes]:
+        """Read the indexes first: a later one could name shards that were not copied."""
+        listed = {file.name for file in self.files}
+        held = {}
+
+        def hold(name: str) -> None:
+            with self._noting_trouble(name):
+                index = Index(self.root, name)
+                for shard in index.shards - listed - self.trouble.keys():
+                    if self.root.child(shard).stat_if_any() or index.is_replaced():
+                        raise Changed("was replaced during the copy", self.root.child(name).uri)
+                held[name] = index.data
+
+        map_in_threads(hold, filter(is_index, listed), threads)
+        return held
+
     def _make_directories(self, target: Location, stat: FileStat | None, durable: bool) -> None:
         if stat is not None and not stat.is_dir:
             raise NotADirectory("a tree cannot replace a file", target.uri)
@@ -248,8 +266,10 @@ class Tree:
                 target.create_dir()
             needed = ["", *self.directories]
         for name in needed:
-            with self._noting_trouble(name):
+            try:
                 (target.child(name) if name else target).create_dirs(durable=durable)
+            except _LOCAL_TROUBLE as error:
+                self.trouble[name] = error
 
     def delete(self, files: list[_File]) -> None:
         """Delete files that were copied, then each directory that is left empty."""

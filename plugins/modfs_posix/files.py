@@ -48,6 +48,37 @@ def is_stream(old: os.stat_result) -> bool:
     return not (stat.S_ISREG(old.st_mode) or stat.S_ISDIR(old.st_mode))
 
 
+def read_exactly(path: str, size: int) -> bytes | None:
+    """Return a file's content, if one read gives it and it has this size."""
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            data = os.pread(fd, size + 1, 0)
+        finally:
+            os.close(fd)
+    except (OSError, UnicodeEncodeError):
+        return None
+    return data if len(data) == size else None
+
+
+def write_new(path: str, data: bytes, progress: Callable[[int], None]) -> None:
+    """Stage and rename as `StagedWriter` does, for a file that replaces none and is not synced."""
+    staging = staging_beside(path)
+    try:
+        fd = os.open(staging, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            if (count := os.write(fd, data)) < len(data):
+                system.write_all(fd, memoryview(data)[count:])
+        finally:
+            os.close(fd)
+        progress(len(data))  # It may cancel, so it comes before the file is published.
+        os.rename(staging, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(staging)
+        raise
+
+
 class Reader(RandomAccessFile):
     def __init__(self, path: str, uri: str) -> None:
         self._errors = translated(uri)

@@ -32,6 +32,8 @@ from modfs_posix.files import (
     destination,
     is_staging,
     is_stream,
+    read_exactly,
+    write_new,
 )
 from modfs_posix.system import file_stat, new_record, os_error, translated
 
@@ -140,6 +142,8 @@ class PosixFileSystem(FileSystem):
         if type(source) is not type(self):
             super().copy_from(source, source_path, path, options, progress)
             return
+        if self._copied_whole(source_path, path, options, progress):
+            return
         with (
             closing(source.open_read(source_path)) as reader,
             self.open_write(path, options) as file,
@@ -148,6 +152,28 @@ class PosixFileSystem(FileSystem):
                 file.copy_in_kernel(reader, progress)
             if file.tell() < reader.stat.size or not reader.stat.size:
                 copy_rest(reader, file, progress, source.uri(source_path))
+
+    def _copied_whole(
+        self, source_path: str, path: str, options: WriteOptions, progress: Callable[[int], None]
+    ) -> bool:
+        """Copy a small file to a new name, where file objects would cost more than the copy.
+
+        Anything unusual is left untouched, for the general way to handle or to explain. So is
+        everything in a subclass, which may open files differently.
+        """
+        size = options.size_hint
+        if not size or not 0 < size <= COPY_BUFFER_SIZE or type(self) is not PosixFileSystem:
+            return False
+        if options.durable or options.mode is not WriteMode.REPLACE or not _is_unused(path):
+            return False
+        if (data := read_exactly(source_path, size)) is None:
+            return False
+        try:
+            write_new(path, data, progress)
+        except OSError:
+            with self._errors(path):
+                raise
+        return True
 
     def rename(self, source_path: str, path: str, durable: bool) -> None:
         with self._errors(source_path):
@@ -254,6 +280,18 @@ class PosixFileSystem(FileSystem):
 
     def _errors(self, path: str) -> translated:
         return translated(self.uri(path))
+
+
+def _is_unused(path: str) -> bool:
+    """Whether nothing has this name, and a file may take it."""
+    try:
+        os.lstat(path)
+    except FileNotFoundError:
+        name = path.rpartition("/")[2]
+        return name != "" and (name[0] != "." or not is_staging(name))
+    except (OSError, UnicodeEncodeError):
+        pass
+    return False
 
 
 def _unreserved(path: str) -> str:
