@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import logging
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -14,6 +14,8 @@ from modfs.checkpoint.staging import Stage
 from modfs.files.location import Location
 
 MAX_IN_FLIGHT = 2
+
+_log = logging.getLogger("modfs.checkpoint")
 
 
 class _Line:
@@ -107,10 +109,9 @@ def wait_for_earlier_saves(place: Location) -> None:
 
 def _report(place: Location, error: BaseException) -> None:
     """Say so at once: nobody may ever ask the future, and the process may end without `atexit`."""
-    reason = "".join(traceback.format_exception_only(error))
-    with suppress(AttributeError, OSError, ValueError):  # There may be no standard error.
-        sys.stderr.write(f"modfs: the asynchronous save to {place.uri} failed: {reason}")
-        sys.stderr.flush()
+    reason = "".join(traceback.format_exception_only(error)).rstrip()
+    with suppress(Exception):  # A closed standard error must not keep the future from ending.
+        _log.error("modfs: the asynchronous save to %s failed: %s", place.uri, reason)
 
 
 def _leave_to_parent() -> None:

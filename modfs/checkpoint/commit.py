@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import secrets
 import time
 import warnings
@@ -30,6 +31,8 @@ from modfs.files.location import Location
 from modfs.threads import map_in_threads
 
 MIN_AGE = 24 * 60 * 60
+
+_log = logging.getLogger("modfs.checkpoint")
 
 # A repeated request that finds its own first attempt gives one of the last two.
 _LOST_REPLIES = (Unavailable, AlreadyExists, Changed)
@@ -81,6 +84,7 @@ class Transaction:
         """Publish an index whose shards are durable, then delete what it made obsolete."""
         self._check_replaceable()  # Again, since another save may have finished meanwhile.
         self._publish(data)
+        _log.info("committed save %s at %s", self.save_id, self.directory.uri)
         if self._old_shards is None:
             return
         try:
@@ -193,6 +197,8 @@ def collect_garbage(
             stale -= {shard.name for shard in current.shards()}
     if not dry_run:
         _delete(directory, stale)
+        if stale:
+            _log.info("deleted %d shards of unfinished saves in %s", len(stale), directory.uri)
     return sorted([*stale, *(entry.name for entry in directory.sweep(min_age, dry_run=dry_run))])
 
 

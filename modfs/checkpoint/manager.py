@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import warnings
 from collections.abc import Callable
@@ -27,6 +28,8 @@ from modfs.errors import DataLoss, Error, FailedPrecondition, InvalidArgument, N
 from modfs.files.location import locate
 from modfs.files.progress import Progress
 from modfs.uri import URILike
+
+_log = logging.getLogger("modfs.checkpoint")
 
 
 class Manager:
@@ -295,6 +298,8 @@ class Manager:
                 _warn(f"step {number} is saved, but step {step.number} was not deleted: {error}")
                 if isinstance(error, ConnectionError):  # Each further step would wait out retries.
                     return
+            else:
+                _log.info("deleted step %d of %s", step.number, self._root.uri)
 
     # Loading.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Mapping
@@ -137,7 +138,12 @@ def _register(plugin: object, origin: str, promised: str | None = None) -> list[
             raise
         for scheme, cls in offered.items():
             _owners.setdefault(scheme, Owner(cls, plugin, origin))
-        return sorted(offered)
+    # Importing logging would slow every start, and until someone has, no one is listening.
+    if fresh and "logging" in sys.modules:
+        import logging
+
+        logging.getLogger("modfs.registry").debug("loaded %s for %s", origin, sorted(offered))
+    return sorted(offered)
 
 
 def _ask(plugin: object, origin: str, fresh: bool) -> Mapping[str, type[FileSystem]]:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import random
 import time
 
 from modfs.errors import Error, ResourceExhausted, Unavailable
+
+_log = logging.getLogger("modfs.gcs")
 
 _LONGEST_DELAY = 8.0
 # Not the shared generator: a retry must not change the numbers that a seeded program draws.
@@ -52,7 +55,9 @@ class Backoff:
         left = min(self._deadline, at_most) - elapsed
         if left <= 0:
             raise self._give_up(failure, elapsed) from failure.__cause__ or failure
-        time.sleep(min(max(_JITTER.uniform(self._delay / 2, self._delay), failure.pause), left))
+        pause = min(max(_JITTER.uniform(self._delay / 2, self._delay), failure.pause), left)
+        _log.info("retrying %s in %.2f s: %s", self._uri, pause, str(failure))
+        time.sleep(pause)
         self._delay = min(self._delay * 2, max(_LONGEST_DELAY, self._first_delay))
 
     def _give_up(self, failure: Transient, elapsed: float) -> Error:

@@ -80,11 +80,11 @@ def test_a_later_save_neither_overtakes_nor_exceeds_the_bound(root, gate, save):
     assert_same(checkpoint.load(root), state(3))
 
 
-def test_a_failure_is_raised_by_the_future_and_stops_no_later_save(root, capsys):
+def test_a_failure_is_raised_by_the_future_and_stops_no_later_save(root, caplog):
     checkpoint.save(root, state(1))
     with faults.inject(root, faults.Fail(at=1, error=PermissionDenied)):
         assert isinstance(checkpoint.save_async(root, state(2)).exception(), PermissionDenied)
-    assert f"save to {root} failed" in capsys.readouterr().err
+    assert f"save to {root} failed" in caplog.text
     assert_same(checkpoint.load(root), state(1))
     checkpoint.save_async(root, state(3)).result()
     assert_same(checkpoint.load(root), state(3))

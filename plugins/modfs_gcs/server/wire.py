@@ -1,6 +1,7 @@
 """HTTP/1.1 over sockets: a thread for each connection, and no copy of a large body."""
 
 import contextlib
+import logging
 import re
 import socket
 import socketserver
@@ -8,7 +9,6 @@ import struct
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler
 from typing import Any
@@ -78,7 +78,7 @@ class _Connection(BaseHTTPRequestHandler):
         try:
             response = self.server.application(request)
         except Exception as error:
-            traceback.print_exc()
+            logging.getLogger("modfs.gcs.server").exception("the local GCS server failed")
             response = Response.of_error(ApiError(500, f"The local server failed: {error!r}"))
         if not response.is_silent:
             self._send(response)
