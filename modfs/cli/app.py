@@ -21,6 +21,7 @@ _BUILT_IN = {
     "checkpoint": "modfs.cli.checkpoint",
     "new-plugin": "modfs.cli.authoring",
     "plugins": "modfs.cli.authoring",
+    "sync": "modfs.cli.sync",
 }
 
 
