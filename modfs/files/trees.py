@@ -245,12 +245,14 @@ class Tree:
         held = {}
 
         def hold(name: str) -> None:
-            with self._noting_trouble(name):
+            try:
                 index = Index(self.root, name)
                 for shard in index.shards - listed - self.trouble.keys():
                     if self.root.child(shard).stat_if_any() or index.is_replaced():
                         raise Changed("was replaced during the copy", self.root.child(name).uri)
                 held[name] = index.data
+            except _LOCAL_TROUBLE as error:
+                self.trouble[name] = error
 
         map_in_threads(hold, filter(is_index, listed), threads)
         return held
