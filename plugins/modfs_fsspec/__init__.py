@@ -1,0 +1,29 @@
+"""fsspec in both directions.
+
+This module is the plugin that makes fsspec's back ends modfs schemes. `modfs_fsspec.adapter` goes
+the other way. Neither it nor fsspec is imported before it is needed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import modfs
+from modfs.abi import FileSystem
+
+__all__ = ["modfs_fallback_filesystem", "modfs_filesystems"]
+
+
+@modfs.hookimpl
+def modfs_filesystems() -> Mapping[str, type[FileSystem]]:
+    from modfs_fsspec.bridge import Bridge
+
+    return {"fsspec": Bridge}
+
+
+@modfs.hookimpl(trylast=True)
+def modfs_fallback_filesystem(scheme: str) -> type[FileSystem] | None:
+    from modfs_fsspec.backend import protocols
+    from modfs_fsspec.bridge import Bridge
+
+    return Bridge if scheme in protocols() else None
