@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import importlib.util
 import os
 import pickle
 import shutil
@@ -348,6 +349,10 @@ def register(scheme: str) -> str:
     protocol = f"modfs+{scheme}"
     made = type("Adapter", (Adapter,), {"scheme": scheme, "protocol": protocol})
     fsspec.register_implementation(protocol, _classes.setdefault(scheme, made))
+    if importlib.util.find_spec("upath"):
+        from modfs_fsspec.adapter_upath import register_path
+
+        register_path(protocol)
     return protocol
 
 
