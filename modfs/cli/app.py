@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -12,21 +13,36 @@ from typing import NoReturn
 import click
 
 import modfs
-from modfs.cli.common import printable
+from modfs.cli.common import complain, printable
 from modfs.registry import hooks
 from modfs.registry.installed import entry_points
 
 _COMMANDS_GROUP = "modfs.commands"
 _BUILT_IN = {
+    "cat": "modfs.cli.looking",
     "checkpoint": "modfs.cli.checkpoint",
+    "completion": "modfs.cli.completion",
+    "cp": "modfs.cli.copying",
+    "du": "modfs.cli.looking",
+    "ls": "modfs.cli.looking",
+    "mkdir": "modfs.cli.changing",
+    "mv": "modfs.cli.copying",
     "new-plugin": "modfs.cli.authoring",
     "plugins": "modfs.cli.authoring",
+    "rm": "modfs.cli.changing",
+    "stat": "modfs.cli.looking",
     "sync": "modfs.cli.sync",
 }
 
 
 class _LazyGroup(click.Group):
     """Imports only the command that is run."""
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # Click would make this status 1, like a real failure.
+            _leave_quietly()
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted({*_BUILT_IN, *entry_points(_COMMANDS_GROUP)})
@@ -61,6 +77,8 @@ def cli() -> None:
 
     \b
     Examples:
+      modfs ls -l gs://bucket/run
+      modfs cp -r ./run gs://bucket/runs/
       modfs checkpoint convert ./gpt2 gs://bucket/gpt2
       modfs checkpoint verify gs://bucket/gpt2
     """
@@ -69,6 +87,8 @@ def cli() -> None:
 def main() -> NoReturn:
     """Run the command line and exit."""
     warnings.formatwarning = lambda message, *_: f"modfs: warning: {printable(str(message))}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For names that the locale lacks.
     try:
         status = cli.main(prog_name="modfs", standalone_mode=False)
         sys.stdout.flush()
@@ -77,19 +97,23 @@ def main() -> NoReturn:
         sys.exit(error.exit_code)
     except click.UsageError as error:
         hint = f" See '{error.ctx.command_path} --help'." if error.ctx else ""
-        _fail(error.format_message() + hint, error.exit_code)
+        _fail(error.format_message().replace("\n\t", " ") + hint, error.exit_code)
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
     except (click.Abort, KeyboardInterrupt):
         _fail("interrupted", 128 + signal.SIGINT)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Exiting flushes again.
-        sys.exit(128 + signal.SIGPIPE)
+        _leave_quietly()
     except (modfs.Error, OSError) as error:
         _fail(str(error), 1)
     sys.exit(status if isinstance(status, int) else 0)
 
 
+def _leave_quietly() -> NoReturn:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Exiting flushes again.
+    sys.exit(128 + signal.SIGPIPE)
+
+
 def _fail(message: str, status: int) -> NoReturn:
-    click.echo(f"modfs: {printable(message)}", err=True)
+    complain(message)
     sys.exit(status)

@@ -6,19 +6,43 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import modfs
 from modfs import uri as uris
+from modfs.cli import signals
 from modfs.errors import InvalidArgument
+from modfs.files.location import locate
 from modfs.files.progress import Progress
 from modfs.registry.options import known_options
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 
 class _URIType(click.types.StringParamType):
     name = "uri"
+
+    def shell_complete(
+        self, ctx: click.Context, param: click.Parameter, incomplete: str
+    ) -> list[CompletionItem]:
+        from click.shell_completion import CompletionItem
+
+        origin, path = uris.split(incomplete)
+        if not origin:
+            return [CompletionItem(incomplete, type="file")]
+        if not path:
+            return []  # The bucket's name may be unfinished.
+        directory = incomplete[: incomplete.rindex("/") + 1]
+        try:
+            apply_options(ctx.params.get("settings") or (), [directory])
+            entries = locate(directory).list_dir()
+        except modfs.Error:
+            return []
+        found = sorted(directory + entry.name + "/" * entry.is_dir for entry in entries)
+        return [CompletionItem(uri) for uri in found if uri.startswith(incomplete)]
 
 
 URI = _URIType()
@@ -26,7 +50,7 @@ URI = _URIType()
 
 
 class Command(click.Command):
-    """A command that takes `--option`."""
+    """A command that takes `--option`, and stops cleanly on a signal."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -45,7 +69,8 @@ class Command(click.Command):
             if param.type is URI and param.name and (value := ctx.params[param.name]):
                 named += [value] if isinstance(value, str) else value
         apply_options(ctx.params.pop("settings"), named)
-        return super().invoke(ctx)
+        with signals.stopping_cleanly():
+            return super().invoke(ctx)
 
 
 def apply_options(settings: Iterable[str], named: Iterable[str]) -> None:
@@ -70,10 +95,13 @@ def apply_options(settings: Iterable[str], named: Iterable[str]) -> None:
 
 
 @contextmanager
-def progress_bar(description: str) -> Iterator[Progress | None]:
-    """Yield a callback that draws bytes, rate and time left on a terminal; elsewhere, None."""
-    if not sys.stderr.isatty():
-        yield None
+def progress_bar(description: str, *, hidden: bool = False) -> Iterator[Progress]:
+    """Yield a callback that draws bytes, rate and time left on a terminal, and nothing elsewhere.
+
+    It is also how a signal reaches the transfers in other threads.
+    """
+    if hidden or not sys.stderr.isatty():
+        yield lambda done, total: signals.check()
         return
     from rich import console, progress
 
@@ -83,12 +111,22 @@ def progress_bar(description: str) -> Iterator[Progress | None]:
         progress.DownloadColumn(),
         progress.TransferSpeedColumn(),
         progress.TimeRemainingColumn(),
-        console=console.Console(stderr=True),
+        console=console.Console(stderr=True, soft_wrap=True),
         transient=True,
         redirect_stdout=False,
     ) as bar:
         task = bar.add_task(printable(description), total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+        def report(done: int, total: int) -> None:
+            signals.check()
+            bar.update(task, completed=done, total=total or None)
+
+        yield report
+
+
+def complain(message: str) -> None:
+    """Write one line to standard error, above any progress bar."""
+    sys.stderr.write(f"modfs: {printable(message)}\n")
 
 
 def printable(text: str) -> str:

@@ -1,0 +1,223 @@
+"""`cp` and `mv`."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+import click
+
+import modfs
+from modfs import uri as uris
+from modfs.abi import Capability, FileStat
+from modfs.cli.common import URI, Command, progress_bar
+from modfs.cli.operands import (
+    Failures,
+    Operand,
+    expand,
+    is_root,
+    last_name,
+    no_glob_option,
+    outermost,
+)
+from modfs.cli.piping import STANDARD_STREAM, receive_from_stdin, send_to_stdout
+from modfs.errors import FailedPrecondition, InvalidArgument, IsADirectory, NotADirectory, NotFound
+from modfs.files.location import Location, locate
+from modfs.files.transfer import is_same
+from modfs.files.trees import is_index
+from modfs.threads import map_in_threads
+
+_sources_argument = click.argument("words", metavar="SRC...", nargs=-1, required=True, type=URI)
+_exact_option = click.option(
+    "-T", "--no-target-directory", "exact", is_flag=True, help="DST is the new name itself."
+)
+
+
+class _Transfer(NamedTuple):
+    source: Location
+    stat: FileStat
+    target: Location
+
+
+@click.command(cls=Command)
+@_sources_argument
+@click.argument("dst", type=URI)
+@click.option("-r", "-R", "--recursive", is_flag=True, help="Copy directories too.")
+@_exact_option
+@no_glob_option
+def cp(words: tuple[str, ...], dst: str, recursive: bool, exact: bool, no_glob: bool) -> None:
+    """Copy files, between any two schemes.
+
+    Sources go into DST if it is a directory. A lone - is standard input or output.
+
+    \b
+    Examples:
+      modfs cp -r ./run gs://bucket/runs/
+      modfs cp 'gs://bucket/logs/*.txt' .
+      tar c data | modfs cp - gs://bucket/data.tar
+    """
+    if dst == STANDARD_STREAM:
+        send_to_stdout(words, no_glob)
+        return
+    if STANDARD_STREAM in words:
+        if len(words) > 1 or dst.endswith("/") or modfs.is_dir(dst):
+            raise InvalidArgument("standard input must be the only source, and go to a file", dst)
+        receive_from_stdin(dst)
+        return
+
+    def check(source: Location) -> None:
+        if not recursive:
+            raise IsADirectory("is a directory; -r copies those", source.uri)
+
+    failures = Failures()
+    operands = expand(words, no_glob, failures)
+    operands = outermost(operands) if recursive else operands
+    transfers = _plan(operands, len(words), locate(dst), exact, check, failures)
+    _run("Copying", transfers, modfs.copy, modfs.copytree, failures)
+
+
+@click.command(cls=Command)
+@_sources_argument
+@click.argument("dst", type=URI)
+@_exact_option
+@no_glob_option
+def mv(words: tuple[str, ...], dst: str, exact: bool, no_glob: bool) -> None:
+    """Move files and directories, between any two schemes.
+
+    Sources go into DST if it is a directory. A source is deleted only once its copy is durable.
+
+    \b
+    Examples:
+      modfs mv gs://bucket/draft gs://bucket/final
+      modfs mv a.txt b.txt gs://bucket/notes/
+    """
+    if STANDARD_STREAM in (*words, dst):
+        raise click.UsageError("Only cp and cat take '-'; write ./- for a file of that name.")
+
+    def check(source: Location) -> None:
+        if last_name(source.uri) in (".", "..") or is_root(source):
+            raise InvalidArgument("a root, '.' or '..' cannot be moved", source.uri)
+
+    failures = Failures()
+    operands = outermost(expand(words, no_glob, failures))
+    transfers = _plan(operands, len(words), locate(dst), exact, check, failures)
+    _run("Moving", transfers, modfs.move, modfs.move, failures)
+
+
+def _plan(
+    operands: list[Operand],
+    words: int,
+    destination: Location,
+    exact: bool,
+    check_directory: Callable[[Location], None],
+    failures: Failures,
+) -> list[_Transfer]:
+    """Decide where each source goes, and leave out those that cannot go there."""
+    if exact and max(words, len(operands)) > 1:
+        raise click.UsageError("-T takes exactly one source.")
+    sources: list[tuple[Location, FileStat]] = []
+
+    def look(operand: Operand) -> FileStat | None:
+        with failures.reported():
+            stat = operand.stat()
+            if stat.is_dir:
+                check_directory(operand.location)
+            return stat
+        return None
+
+    threads = max((operand.location.fs.concurrency for operand in operands), default=1)
+    for operand, stat in zip(operands, map_in_threads(look, operands, threads), strict=True):
+        if stat:
+            sources.append((operand.location, stat))
+    if not sources:
+        return []
+    several = words > 1 or operands[0].searched is not None
+    into = not exact and _is_directory(destination, several, sources[0][1].is_dir)
+
+    claims: dict[str, list[_Transfer]] = defaultdict(list)
+    for source, stat in sources:
+        with failures.reported():
+            name = last_name(source.uri)
+            if not into:
+                target = destination
+            elif name in (".", "..") and len(sources) > 1:
+                raise InvalidArgument("'.' or '..' must be the only source", source.uri)
+            else:
+                name = name or source.mount.key[1]  # A bucket goes by its name.
+                target = destination.child(name) if uris.is_name(name) else destination
+            claims[target.path].append(_Transfer(source, stat, target))
+    return [claim for rivals in claims.values() for claim in _settle(rivals, failures)]
+
+
+def _is_directory(destination: Location, several: bool, source_is_dir: bool) -> bool:
+    """Whether sources go into `destination`, rather than take its name."""
+    stat = destination.stat_if_any()
+    if stat and stat.is_dir:
+        return True
+    if not (several or destination.uri.endswith("/")):
+        return False
+    if stat:
+        raise NotADirectory("not a directory", destination.uri)
+    if destination.has(Capability.IMPLICIT_DIRECTORIES):
+        return True
+    if source_is_dir and not several:
+        return False
+    raise NotFound("no such directory", destination.uri)
+
+
+def _settle(rivals: list[_Transfer], failures: Failures) -> list[_Transfer]:
+    """Return the one transfer to a target, or none if it is contested or is its own source."""
+    source, stat, target = rivals[0]
+    with failures.reported():
+        for other in rivals[1:]:
+            if not is_same(source, stat, other.source):
+                message = f"both {source.uri} and {other.source.uri} would land here; neither does"
+                raise InvalidArgument(message, target.uri)
+        if is_same(source, stat, target):
+            raise InvalidArgument(f"is the same file as {target.uri}", source.uri)
+        return rivals[:1]
+    return []
+
+
+def _run(
+    description: str,
+    transfers: list[_Transfer],
+    for_file: Callable[..., None],
+    for_tree: Callable[..., None],
+    failures: Failures,
+) -> None:
+    files = [transfer for transfer in transfers if not transfer.stat.is_dir]
+    trees = [transfer for transfer in transfers if transfer.stat.is_dir]
+    indexes = [file for file in files if is_index(file.target.name)]
+    threads = max((end.fs.concurrency for f in files for end in (f.source, f.target)), default=1)
+    all_done, all_total = 0, sum(file.stat.size for file in files)
+    lock = threading.Lock()
+
+    def run(transfer: _Transfer) -> None:
+        source, stat, target = transfer
+        seen = (0, 0 if stat.is_dir else stat.size)
+
+        def progress(done: int, total: int) -> None:
+            nonlocal all_done, all_total, seen
+            with lock:
+                all_done += done - seen[0]
+                all_total += total - seen[1]
+                seen = done, total
+                report(all_done, all_total)
+
+        with failures.reported():
+            (for_tree if stat.is_dir else for_file)(source.uri, target.uri, progress=progress)
+
+    with progress_bar(description) as report:
+        map_in_threads(run, [file for file in files if not is_index(file.target.name)], threads)
+        for tree in trees:  # Each has threads of its own.
+            run(tree)
+        if not failures.any:
+            map_in_threads(run, indexes, threads)
+            indexes = []
+    for index in indexes:
+        message = "left out, since an index without all its files would break a checkpoint"
+        failures.report(FailedPrecondition(message, index.source.uri))
+    failures.exit()
