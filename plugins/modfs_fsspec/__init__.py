@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import modfs
 from modfs.abi import FileSystem
 
-__all__ = ["modfs_fallback_filesystem", "modfs_filesystems"]
+__all__ = ["modfs_fallback_filesystem", "modfs_filesystems", "register"]
 
 
 @modfs.hookimpl
@@ -27,3 +27,10 @@ def modfs_fallback_filesystem(scheme: str) -> type[FileSystem] | None:
     from modfs_fsspec.bridge import Bridge
 
     return Bridge if scheme in protocols() else None
+
+
+def register(scheme: str) -> str:
+    """Offer a modfs scheme to fsspec in this process, and return its protocol, `modfs+SCHEME`."""
+    from modfs_fsspec import adapter
+
+    return adapter.register(scheme)
