@@ -48,20 +48,21 @@ def mount_for(scheme: str, authority: str, uri: str) -> Mount:
         return mount
     try:
         with _locks.setdefault(key, threading.RLock()):
-            return mounts.get(key) or mounts.setdefault(key, _start(scheme, authority))
+            return mounts.get(key) or mounts.setdefault(key, start(scheme, authority))
     except Error as error:
         error.uri = uri
         raise
 
 
-def _start(scheme: str, authority: str) -> Mount:
+def start(scheme: str, authority: str, overrides: dict[str, Any] | None = None) -> Mount:
+    """Make an instance, with `overrides` on top of the options in force."""
     if scheme in _unsafe_after_fork:
         raise FailedPrecondition(
             f"{scheme}:// was in use when this process was forked, and lacks the FORK_SAFE "
             "capability; start processes with the spawn method"
         )
     cls = plugins.owner_of(scheme).cls
-    settings = registered_options.settings_for(scheme, authority)
+    settings = registered_options.settings_for(scheme, authority, overrides or {})
     try:
         fs = cls(scheme, authority, settings.plugin_options)
     except Error:

@@ -30,7 +30,7 @@ from modfs.files.indexes import Index
 from modfs.files.location import Location, locate
 from modfs.files.progress import Meter, Progress
 from modfs.files.transfer import copy_file, is_same
-from modfs.files.trees import Tree, _contains, is_index
+from modfs.files.trees import Tree, contains, is_index
 from modfs.threads import map_in_threads
 
 _PASSES = 8
@@ -60,7 +60,7 @@ class Sync:
                 raise NotADirectory("is a file, and sync takes directories", location.uri)
         if is_same(source, stat, target):
             return
-        if _contains(source, stat, target) or (existing and _contains(target, existing, source)):
+        if contains(source, stat, target) or (existing and contains(target, existing, source)):
             raise InvalidArgument(f"this and {target.uri} lie one inside the other", source.uri)
         target.require(Capability.WRITE)
         for passes_left in reversed(range(_PASSES)):

@@ -71,7 +71,7 @@ def move(
     if is_same(source, stat, target):
         return
     source.require(Capability.WRITE)
-    if stat.is_dir and _contains(source, stat, target):
+    if stat.is_dir and contains(source, stat, target):
         raise _into_itself(source, target)
     prepare_write(target, Capability.WRITE, parents, durable=True)
     if _renamed(source, stat, target, durable):
@@ -124,17 +124,17 @@ def _overlaps(source: Location, target: Location, existing: FileStat | None, tre
     stat = source.stat()
     if existing and is_same(source, stat, target):
         return True
-    if _contains(source, stat, target):
+    if contains(source, stat, target):
         raise _into_itself(source, target)
     # Copying a/b to a puts a/b/b onto a/b.
-    if existing and _contains(target, existing, source):
+    if existing and contains(target, existing, source):
         for name in tree.directories:
             if is_same(source, stat, target.child(name)):
                 raise _into_itself(source, target.child(name))
     return False
 
 
-def _contains(outer: Location, stat: FileStat, inner: Location) -> bool:
+def contains(outer: Location, stat: FileStat, inner: Location) -> bool:
     """Whether `inner`, which need not exist, is in the directory `outer`, by any spelling."""
     if outer.has(Capability.IMPLICIT_DIRECTORIES) or stat.identity is None:
         if outer.mount.key == inner.mount.key:

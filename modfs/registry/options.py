@@ -51,14 +51,15 @@ def update(scheme: str, authority: str, options: Mapping[str, Any]) -> None:
         if value is None and name in known:
             merged.pop(name, None)
         else:
-            merged[name] = _convert(scheme, known, name, value, name)
+            merged[name] = convert(scheme, known, name, value, name)
     _settings(scheme, authority, {**configured, (scheme, authority): merged}, partial=True)
     configured[scheme, authority] = merged
 
 
-def settings_for(scheme: str, authority: str) -> Settings:
-    """Return the options in force for one filesystem."""
-    return _settings(scheme, authority, configured, partial=False)
+def settings_for(scheme: str, authority: str, overrides: Mapping[str, Any]) -> Settings:
+    """Return the options in force for one filesystem, with `overrides` on top."""
+    own = {**configured.get((scheme, authority), {}), **overrides}
+    return _settings(scheme, authority, {**configured, (scheme, authority): own}, partial=False)
 
 
 def _settings(
@@ -107,11 +108,11 @@ def _from_environment(scheme: str) -> dict[str, Any]:
         name = variable.removeprefix(prefix).lower()
         # MODFS_MY_FS_SIZE belongs to my-fs://, where that exists, and is no mistake about my://.
         if os.environ[variable] and (name in known or not variable.startswith(longer)):
-            values[name] = _convert(scheme, known, name, os.environ[variable], variable)
+            values[name] = convert(scheme, known, name, os.environ[variable], variable)
     return values
 
 
-def _convert(scheme: str, known: Mapping[str, Any], name: str, value: Any, spelt: str) -> Any:
+def convert(scheme: str, known: Mapping[str, Any], name: str, value: Any, spelt: str) -> Any:
     """Check a value against its option's type, parsing it if it is a string and should not be."""
     if name not in known:
         raise InvalidArgument(

@@ -20,7 +20,7 @@ class Stores:
         known = options.known_options(scheme)
         self._scheme = scheme
         self._own = {
-            name: options._convert(scheme, known, name, value, name)
+            name: options.convert(scheme, known, name, value, name)
             for name, value in own.items()
             if value is not None
         }
@@ -53,12 +53,7 @@ class Stores:
         values |= self._own
         started_with, mount = self._mounts.get(authority, (None, None))
         if mount is None or mount.inherited or started_with != values:
-            key = self._scheme, authority
-            if self._scheme in mounts._unsafe_after_fork:
-                return mounts.mount_for(*key, f"{self._scheme}://{authority}")  # It says why not.
-            settings = options._settings(*key, {key: values}, partial=False)
-            fs = plugins.owner_of(self._scheme).cls(*key, settings.plugin_options)
-            mount = mounts.Mount(key, fs, None)
+            mount = mounts.start(self._scheme, authority, values | {"stat_cache_max_age": 0})
             self._mounts[authority] = values, mount
         return mount
 
