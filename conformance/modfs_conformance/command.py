@@ -52,7 +52,8 @@ def _bundled_roots() -> Iterator[list[str]]:
     with Server(["conformance"]) as server, tempfile.TemporaryDirectory() as directory:
         os.environ["STORAGE_EMULATOR_HOST"] = server.url
         os.environ.pop("MODFS_GS_ENDPOINT", None)  # It would outrank the local server.
-        yield [directory, f"file://{directory}", "memory://conformance", "gs://conformance"]
+        own = [f"file://{directory}", "memory://conformance"]
+        yield [directory, *own, "gs://conformance", *(f"fsspec+{root}" for root in own)]
 
 
 @click.command("conformance", cls=_Conformance)

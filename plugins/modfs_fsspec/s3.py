@@ -32,9 +32,10 @@ from modfs.errors import (
     NotFound,
     OutOfRange,
     Unavailable,
+    Unimplemented,
 )
 from modfs.object_store import ObjectStore
-from modfs_fsspec.backend import Backend
+from modfs_fsspec.backend import Backend, class_for
 from modfs_fsspec.readers import RangeReader
 
 _PART_SIZE = 16 << 20
@@ -68,6 +69,8 @@ class S3Bridge(ObjectStore):
         super().__init__(scheme, authority, options)
         if not authority:
             raise InvalidArgument(f"name a bucket, as in {scheme}://bucket/")
+        if not class_for(scheme).async_impl:  # pip settles on 0.4 beside a boto3 that is too new.
+            raise Unimplemented("this s3fs is too old: pip install 's3fs>=2025'")
         self._backend = Backend(scheme, authority, options)
         self._fs = self._backend.fs
         with self._backend.translating(otherwise=InvalidArgument):

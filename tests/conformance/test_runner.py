@@ -79,7 +79,8 @@ def test_no_argument_tests_every_bundled_scheme_whatever_the_directory_holds(con
     result = conformance("-k", ONE_CHECK, env={**os.environ, **hostile})
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.split()[:6] == ["area", "bare", "path", "file://", "memory://", "gs://"]
-    assert [target["scheme"] for target in result.targets] == ["file", "file", "memory", "gs"]
+    schemes = [target["scheme"] for target in result.targets]
+    assert schemes == ["file", "file", "memory", "gs", "fsspec+file", "fsspec+memory"]
     for target in result.targets:
         assert outcomes(target) == {"passed"}
         assert target["checkpoints"].startswith("not judged")
