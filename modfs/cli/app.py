@@ -104,13 +104,23 @@ def main() -> NoReturn:
         _fail("interrupted", 128 + signal.SIGINT)
     except BrokenPipeError:
         _leave_quietly()
-    except (modfs.Error, OSError) as error:
+    except modfs.Error as error:
         _fail(str(error), 1)
+    except OSError as error:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard_output()
+        _fail(str(modfs.errors.from_os_error(error, error.filename) if error.errno else error), 1)
     sys.exit(status if isinstance(status, int) else 0)
 
 
-def _leave_quietly() -> NoReturn:
+def _discard_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Exiting flushes again.
+
+
+def _leave_quietly() -> NoReturn:
+    _discard_output()
     sys.exit(128 + signal.SIGPIPE)
 
 

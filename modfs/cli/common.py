@@ -66,7 +66,8 @@ class Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         named: list[str] = []
         for param in self.params:
-            if param.type is URI and param.name and (value := ctx.params[param.name]):
+            if param.type is URI and param.name:
+                value = ctx.params[param.name] or "."  # Which is what `ls` lists by default.
                 named += [value] if isinstance(value, str) else value
         apply_options(ctx.params.pop("settings"), named)
         with signals.stopping_cleanly():

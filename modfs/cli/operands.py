@@ -13,7 +13,14 @@ import modfs
 from modfs import uri as uris
 from modfs.abi import FileStat
 from modfs.cli.common import complain
-from modfs.errors import Error, NotADirectory, NotFound
+from modfs.errors import (
+    Error,
+    FailedPrecondition,
+    InvalidArgument,
+    NotADirectory,
+    NotFound,
+    PermissionDenied,
+)
 from modfs.files.location import Location, locate
 
 _WILDCARD = re.compile(r"[*?[]")
@@ -120,7 +127,10 @@ def is_root(location: Location) -> bool:
         return True
     if location.has(modfs.Capability.IMPLICIT_DIRECTORIES):
         return False
-    stat = location.stat_if_any()
+    try:
+        stat = location.stat_if_any()
+    except (FailedPrecondition, InvalidArgument, PermissionDenied):
+        return False  # What cannot be reached, such as a loop of links, is no way to the root.
     if stat is None or not stat.is_dir or stat.identity is None:
         return False
     return stat.identity == root_of(location).stat().identity

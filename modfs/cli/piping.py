@@ -57,9 +57,13 @@ def _refuse_own_output(source: Location) -> None:
 def _send(file: BinaryIO) -> None:
     for piece in _pieces(file):
         rest = memoryview(piece)
-        while rest:  # Under `python -u` the stream is raw, and may take only a part.
-            rest = rest[sys.stdout.buffer.write(rest) :]
-        sys.stdout.buffer.flush()
+        try:
+            while rest:  # Under `python -u` the stream is raw, and may take only a part.
+                rest = rest[sys.stdout.buffer.write(rest) :]
+            sys.stdout.buffer.flush()
+        except OSError as error:
+            error.filename = "standard output"
+            raise
 
 
 def _pieces(file: BinaryIO) -> Iterator[bytes]:

@@ -16,7 +16,7 @@ _received: list[signal.Signals] = []
 
 
 def check() -> None:
-    """Raise in the calling thread if the command was told to stop, which only the main one hears."""
+    """Raise in this thread if the command was told to stop, which only the main thread hears."""
     if _received:
         raise KeyboardInterrupt
 

@@ -63,9 +63,7 @@ def test_signal_stops_every_transfer_and_leaves_nothing(terminal, tmp_path, numb
         with open(tmp_path / name, "wb") as file:
             file.truncate(10**8)
     process, master = terminal(sys.executable, "-c", SLOW_MODFS, "cp", *"abcd", "out", cwd=tmp_path)
-    print(
-        expect(master, rb"Copying .*/400.0 MB .*B/s \d+:\d\d:\d\d")[-250:].decode(errors="replace")
-    )
+    expect(master, rb"Copying .*/400.0 MB .*B/s \d+:\d\d:\d\d")
     assert len(os.listdir(tmp_path / "out")) > 1
     if number == signal.SIGINT:
         os.write(master, b"\x03")
@@ -84,6 +82,14 @@ def test_cat_streams_and_a_closed_pipe_is_quiet(tmp_path):
         assert process.stdout.read(3) == bytes(3)
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_full_output_is_one_line():
+    command = [sys.executable, "-E", "-m", "modfs", "cat", __file__]
+    with open("/dev/full", "wb") as full:
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert result.returncode == 1
+    assert result.stderr == "modfs: standard output: no space left on device\n"
 
 
 @pytest.mark.parametrize("argument", ["ls", "--help"])
