@@ -71,7 +71,7 @@ class LocalBridge(Bridge):
             if self.fs.info(name)["type"] == "other":  # Opening a pipe would wait for a writer.
                 raise FailedPrecondition("is not a regular file; use file://", self.uri(path))
             file = self.fs.open(name, "rb")
-            return DescriptorReader(system.file_stat(os.fstat(file.fileno())), file.f)
+            return DescriptorReader(system.file_stat(os.fstat(file.fileno())), file)
 
     def open_write(self, path: str, options: WriteOptions) -> WritableFile:
         with self.at(path) as name:
