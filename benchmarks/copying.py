@@ -41,7 +41,6 @@ def _small_files(bench: Bench) -> None:
         },
         at_most={"shutil.copytree": 1.0},
         rounds=4,
-        set_up=os.sync,
     )
 
 
