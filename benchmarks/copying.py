@@ -28,19 +28,18 @@ def _fill(directory: Path, count: int) -> None:
 
 
 def _small_files(bench: Bench) -> None:
-    source = bench.scratch / "tree"
+    source, target = bench.scratch / "tree", bench.scratch / "tree-copy"
     for number in range(DIRECTORIES):
         _fill(source / f"directory-{number}", FILES_EACH)
-    # The copies stay until the end: ext4 is slow to make files where it has just deleted some.
-    targets = (bench.scratch / f"tree-{number}" for number in range(sys.maxsize))
     bench.compare(
         f"Copy a tree of {DIRECTORIES * FILES_EACH:,} files of 1 KiB",
         {
-            "shutil.copytree": lambda: shutil.copytree(source, next(targets)),
-            "modfs": lambda: modfs.copytree(source, next(targets)),
+            "shutil.copytree": partial(shutil.copytree, source, target),
+            "modfs": partial(modfs.copytree, source, target),
         },
         at_most={"shutil.copytree": 1.0},
         rounds=4,
+        tear_down=partial(shutil.rmtree, target),
     )
 
 
