@@ -23,10 +23,13 @@ def modfs_filesystems() -> Mapping[str, type[FileSystem]]:
 
 @modfs.hookimpl(trylast=True)
 def modfs_fallback_filesystem(scheme: str) -> type[FileSystem] | None:
-    from modfs_fsspec.backend import protocols
+    from modfs_fsspec.backend import protocols, refuse_near_miss
     from modfs_fsspec.bridge import Bridge
 
-    return Bridge if scheme in protocols() else None
+    if scheme in protocols():
+        return Bridge
+    refuse_near_miss(scheme)
+    return None
 
 
 def register(scheme: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import fsspec
 
+import modfs
 from modfs import errors
 from modfs.errors import Error, InvalidArgument, Unimplemented
 
@@ -65,6 +66,18 @@ class Options:
 def protocols() -> set[str]:
     """Return the protocols that fsspec knows, whether or not their packages are installed."""
     return {*fsspec.available_protocols(), *fsspec.registry}
+
+
+def refuse_near_miss(scheme: str) -> None:
+    """Raise if a scheme looks like one that fsspec alone serves, which modfs could not suggest."""
+    installed = modfs.schemes()
+    stem = scheme.partition("-")[0]
+    nearest = difflib.get_close_matches(stem, {*installed, *protocols()}, n=1, cutoff=0.8)
+    if nearest and nearest[0] not in installed:
+        raise Unimplemented(
+            f"no plugin serves {scheme}:// (did you mean {nearest[0]}://?); "
+            f"the installed schemes are {', '.join(installed)}, and fsspec's protocols"
+        )
 
 
 def protocol_of(scheme: str) -> str:

@@ -10,13 +10,16 @@ import pytest
 
 import modfs
 
+# The S3 application alone, since moto's dispatcher would guess the service of every request.
 _PROGRAM = """
-import sys
-from moto.server import ThreadedMotoServer
+import logging, sys, threading
+from moto.moto_server.werkzeug_app import create_backend_app
+from werkzeug.serving import make_server
 
-server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-server.start()
-print(server.get_host_and_port()[1], flush=True)
+logging.getLogger("werkzeug").setLevel(logging.ERROR)
+server = make_server("127.0.0.1", 0, create_backend_app("s3"), threaded=True)
+threading.Thread(target=server.serve_forever, daemon=True).start()
+print(server.server_port, flush=True)
 sys.stdin.read()
 """
 _ENVIRONMENT = {

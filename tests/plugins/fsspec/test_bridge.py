@@ -42,7 +42,8 @@ def stranger(scheme, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("typo", "meant"), [("gz", "gs"), ("memroy", "memory"), ("fsspec+memroy", r"fsspec\+memory")]
+    ("typo", "meant"),
+    [("gz", "gs"), ("memroy", "memory"), ("htps", "https"), ("fsspec+memroy", r"fsspec\+memory")],
 )
 def test_a_mistyped_scheme_gets_the_nearest_one(typo, meant):
     with pytest.raises(errors.Unimplemented, match=f"did you mean {meant}://"):
