@@ -117,10 +117,14 @@ class S3Bridge(ObjectStore):
             return self._reader(key, self.head(key))
 
     def read_bytes(self, path: str, offset: int, length: int | None) -> bytes:
-        if offset or length is not None:
+        if length == 0 or offset + (length or 0) >= 1 << 63:  # No header can ask for these.
             return super().read_bytes(path, offset, length)
-        with self.expecting_file(path) as key:
-            return self._get(key)[1]
+        # One request, which a replacement cannot come between.
+        span = f"bytes={offset}-{offset + length - 1 if length else ''}"
+        with self.expecting_file(path) as key, suppress(OutOfRange):
+            reply, data = self._get(key, **{"Range": span} if offset or length else {})
+            return data if "ContentRange" in reply else data[offset:][:length]
+        return b""
 
     def put(self, key: str, data: memoryview, options: WriteOptions) -> None:
         with _publishing(options) as condition:
@@ -183,21 +187,21 @@ class S3Bridge(ObjectStore):
     def _reader(self, key: str, stat: FileStat) -> RangeReader:
         def fetch(start: int, end: int) -> bytes:
             with suppress(NotFound, OutOfRange, Changed):
-                etag, data = self._get(key, Range=f"bytes={start}-{end - 1}", IfMatch=stat.version)
-                if etag == stat.version:  # Some stores ignore the condition.
+                reply, data = self._get(key, Range=f"bytes={start}-{end - 1}", IfMatch=stat.version)
+                if reply["ETag"] == stat.version:  # Some stores ignore the condition.
                     return data
             raise Changed("the file was replaced or deleted after it was opened")
 
         return RangeReader(stat, fetch)
 
-    def _get(self, key: str, **arguments: Any) -> tuple[str, bytes]:
+    def _get(self, key: str, **arguments: Any) -> tuple[Any, bytes]:
         attempts = _READ_ATTEMPTS
         while True:
             # s3fs retries the request, but not a body that breaks off.
             reply = self.request("get_object", Key=key, **arguments)
             try:
                 with self._backend.translating(self.uri(f"/{key}")):
-                    return reply["ETag"], sync(self._fs.loop, _drain, reply["Body"])
+                    return reply, sync(self._fs.loop, _drain, reply["Body"])
             except Unavailable:
                 if not (attempts := attempts - 1):
                     raise
