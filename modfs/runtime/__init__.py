@@ -1,0 +1,23 @@
+"""A small tensor runtime: eager and graph execution, gradients, DLPack and devices."""
+
+from modfs.runtime.context import Context, device
+from modfs.runtime.graph import Graph, Node, Symbol
+from modfs.runtime.op import Example, Op
+from modfs.runtime.ops import state as _state  # noqa: F401
+from modfs.runtime.specs import Spec
+from modfs.runtime.tensors import Tensor, Variable, move, tensor
+
+__all__ = [
+    "Context",
+    "Example",
+    "Graph",
+    "Node",
+    "Op",
+    "Spec",
+    "Symbol",
+    "Tensor",
+    "Variable",
+    "device",
+    "move",
+    "tensor",
+]

@@ -1,0 +1,100 @@
+"""Where and when ops run, and the scopes that one thread is inside."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from modfs.errors import Error, InvalidArgument, NotFound
+from modfs.runtime.devices import Device, cpu, full_name
+from modfs.runtime.worker import Worker
+
+if TYPE_CHECKING:
+    from modfs.runtime.graph import Graph
+
+
+class Context:
+    """A set of devices, and a way to run ops on them. It applies inside its `with` block.
+
+    With `asynchronous`, an op returns at once and runs later, in order. Its failure is raised where
+    its result is used, or else by `synchronize`, which leaving the block calls.
+    """
+
+    def __init__(self, *, asynchronous: bool = False, cpu_devices: int = 1) -> None:
+        if not (isinstance(cpu_devices, int) and cpu_devices >= 1):
+            raise InvalidArgument(f"cpu_devices must be 1 or more, not {cpu_devices!r}")
+        self._worker = Worker() if asynchronous else None
+        self._devices: dict[str, Device] = {d.name: d for d in map(cpu, range(cpu_devices))}
+
+    def devices(self) -> list[str]:
+        """Return the full names of the devices."""
+        return list(self._devices)
+
+    def synchronize(self) -> None:
+        """Wait for every op, and raise the first failure that no use of a result has raised."""
+        if self._worker:
+            self._worker.drain()
+        for device in list(self._devices.values()):
+            device.synchronize()
+
+    def _find(self, name: str) -> Device:
+        if device := self._devices.get(full_name(name)):
+            return device
+        raise NotFound(f"there is no device {name}; the context has {', '.join(self._devices)}")
+
+    def __enter__(self) -> Self:
+        scopes.outer_contexts.append(scopes.context)
+        scopes.context = self
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        scopes.context = scopes.outer_contexts.pop()
+        try:
+            self.synchronize()
+        except Error as failure:
+            if error is None:
+                raise
+            error.add_note(f"An asynchronous op failed too: {failure}")
+        finally:
+            if self._worker:
+                self._worker.stop()
+
+
+_DEFAULT = Context()
+
+
+class Scopes(threading.local):
+    """The `with` blocks that this thread is in."""
+
+    def __init__(self) -> None:
+        self.context = _DEFAULT
+        self.outer_contexts: list[Context] = []
+        self.device: str | None = None
+        self.graph: Graph | None = None
+        self.tapes: list[Any] = []
+
+    def chosen_device(self) -> Device | None:
+        return None if self.device is None else self.context._find(self.device)
+
+
+scopes = Scopes()
+
+
+@contextmanager
+def device(name: str | None) -> Iterator[None]:
+    """Run ops, and make tensors, on one device. With None, an op runs where its first input is."""
+    outer, scopes.device = scopes.device, None if name is None else full_name(name)
+    try:
+        if scopes.graph is None:  # A graph may name devices that only its session will have.
+            scopes.chosen_device()
+        yield
+    finally:
+        scopes.device = outer

@@ -1,0 +1,91 @@
+"""A device is four calls: put, get, execute and synchronize."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from modfs.errors import InvalidArgument
+from modfs.runtime.specs import Array
+
+if TYPE_CHECKING:
+    from modfs.runtime.op import Op
+
+_NAME = re.compile(
+    r"(?:/job:(?P<job>\w+))?(?:/task:(?P<task>\d+))?/(?:device:)?(?P<kind>[a-z]\w*):(?P<index>\d+)",
+    re.IGNORECASE | re.ASCII,
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def full_name(name: str) -> str:
+    """Spell out a device's name: `/cpu:1` is `/job:localhost/task:0/device:CPU:1`."""
+    match = _NAME.fullmatch(f"/{name}".replace("//", "/", 1))
+    if match is None:
+        raise InvalidArgument(
+            f"{name!r} is not a device's name, such as /cpu:0 or /job:worker/task:1/device:CPU:0"
+        )
+    job, task, kind = match["job"] or "localhost", int(match["task"] or 0), match["kind"].upper()
+    return f"/job:{job}/task:{task}/device:{kind}:{int(match['index'])}"
+
+
+class Device(ABC):
+    """Somewhere that data lives and ops run. What the data is, only the device knows."""
+
+    name: str
+    holds_arrays = False
+    """Its data has `dtype`, `shape` and `base`, as NumPy's has, and its kernels take `out=`."""
+
+    @abstractmethod
+    def put(self, array: Array) -> Any:
+        """Return the device's form of an array, which it may keep: nobody else will write to it."""
+
+    @abstractmethod
+    def get(self, data: Any) -> Array:
+        """Return data on the host. The caller does not write to it."""
+
+    @abstractmethod
+    def execute(self, op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+        """Run an op whose inputs have been checked, and return its result."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for all that `execute` has started."""
+
+    def receive(self, source: Device, data: Any) -> Any:
+        """Copy another device's data here. Override this where it need not cross the host."""
+        return self.put(np.array(source.get(data)))
+
+
+# An overflow or a division by zero gives an infinity, as on any other device, and no warning.
+# Entering a prepared context costs a tenth of what `np.errstate` does.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
+
+
+class CPU(Device):
+    """NumPy, in this process."""
+
+    holds_arrays = True
+
+    def __init__(self, index: int) -> None:
+        self.name = full_name(f"/cpu:{index}")
+
+    def put(self, array: Array) -> Array:
+        return array
+
+    def get(self, data: Array) -> Array:
+        return data
+
+    def execute(self, op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Array:
+        assert op.kernel is not None
+        return np.asarray(_QUIET.copy().run(op.kernel, np, *inputs, **attrs))
+
+
+cpu = functools.cache(CPU)
+"""The CPU device of an index. Every context shares it, so tensors outlive their contexts."""

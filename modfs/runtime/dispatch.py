@@ -1,0 +1,177 @@
+"""The one path that every op takes: onto the tapes, and into a graph or onto a device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from modfs.errors import InvalidArgument
+from modfs.runtime.buffers import Buffer, compute
+from modfs.runtime.context import scopes
+from modfs.runtime.devices import Device, cpu
+from modfs.runtime.op import OPS, Op
+from modfs.runtime.specs import DType, Spec, is_floating
+from modfs.runtime.tensors import Tensor, Variable, tensor_on
+from modfs.runtime.values import Value
+from modfs.runtime.worker import Job
+
+
+def apply(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+    """Run an op, or add it to the graph that is being built."""
+    for value in inputs:
+        if type(value) is not Tensor:
+            inputs = _as_values(op, inputs)
+            break
+    graph = scopes.graph
+    if graph is None and op.expand:
+        op.infer(tuple([value.spec for value in inputs]), attrs)
+        return op.expand(*inputs, **attrs)
+
+    tapes = scopes.tapes and [tape for tape in scopes.tapes if tape._watches(inputs)]
+    # The tape's own handles keep these buffers from being reused.
+    recorded = [value._alias() for value in inputs] if tapes else ()
+    if graph is not None:
+        result = graph._add(op, inputs, attrs)
+    elif op.variable:
+        result = _access(op, inputs, attrs)
+    else:
+        result = _execute(op, inputs, attrs, None)
+    for tape in tapes:
+        tape._record(op, recorded, attrs, result)
+    return result
+
+
+def _execute(
+    op: Op, inputs: Sequence[Tensor], attrs: Mapping[str, Any], device: Device | None
+) -> Tensor:
+    if op.constants:
+        inputs, attrs = _with_constants(op, inputs, attrs)
+    buffers, specs, has_moved = [], [], False
+    for value in inputs:
+        buffers.append(value._buffer)
+        specs.append(value.spec)
+        has_moved = has_moved or value._moved
+    spec = op.infer(tuple(specs), attrs)
+    if device is None:
+        device = scopes.chosen_device() if scopes.device else None
+        device = device or (buffers[0].device if buffers else cpu(0))
+    result = Buffer(device, spec if spec.value is None else Spec(spec.dtype, spec.shape))
+    handle = Tensor(result)  # Before the job can run, or it would take the result for unwanted.
+
+    worker = scopes.context._worker
+    if worker is None and not has_moved:
+        compute(op, buffers, attrs, result, False)
+        return handle
+    for buffer in buffers:
+        if buffer.ready is None and buffer.failure:
+            buffer.wait()  # It was given up, which is the caller's mistake, so say so now.
+    for buffer in buffers:
+        buffer.holds += 1
+    for value in inputs:
+        if value._moved:
+            value._give_up()
+    job = Job(op, buffers, attrs, result)
+    if worker is None:
+        job.run()
+    else:
+        worker.submit(job)
+    return handle
+
+
+def _with_constants(
+    op: Op, inputs: Sequence[Tensor], attrs: Mapping[str, Any]
+) -> tuple[Sequence[Tensor], Mapping[str, Any]]:
+    operands, constants = split_constants(op, inputs)
+    values = {}
+    for name, value in constants.items():
+        buffer = value._buffer
+        values[name] = tuple(buffer.device.get(buffer.wait()).tolist())
+    return operands, {**attrs, **values}
+
+
+def split_constants(op: Op, inputs: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Part an op's operands from its constant inputs, which are checked and named."""
+    count = len(inputs) - len(op.constants)
+    specs = [value.spec for value in inputs]
+    if count < 0:
+        raise op.refusal(specs, {}, f"its last inputs are {', '.join(op.constants)}")
+    for name, (dtype, shape, _) in zip(op.constants, specs[count:], strict=True):
+        if dtype.kind not in "iu" or (shape is not None and len(shape) != 1):
+            raise op.refusal(specs, {}, f"{name} must be a vector of integers")
+    return inputs[:count], dict(zip(op.constants, inputs[count:], strict=True))
+
+
+def _access(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Tensor:
+    """Read or change a variable. Only an update has to run a kernel."""
+    variable, *operands = inputs
+    op.infer(tuple([value.spec for value in inputs]), attrs)
+    if not isinstance(variable, Variable):
+        raise op.refusal([variable.spec], attrs, "its first input must be a variable")
+    with variable._lock:
+        old = variable._tensor._buffer
+        if op.variable == "assign":
+            (new,) = operands
+            if new._buffer.ready is None:
+                new._buffer.wait()
+            if new._buffer.device is not old.device:
+                new = _execute(OPS["Identity"], operands, {}, old.device)
+            variable._tensor = Tensor(new._buffer)
+            if new._moved:
+                new._give_up()
+        elif op.variable == "update":
+            variable._tensor._moved = True
+            try:
+                variable._tensor = _execute(op, [variable._tensor, *operands], attrs, old.device)
+            except BaseException:
+                variable._tensor = Tensor(old)
+                raise
+        return Tensor(variable._tensor._buffer)
+
+
+def _as_values(op: Op, inputs: Sequence[Any]) -> list[Any]:
+    """Read variables, and make tensors of arrays and of Python's numbers and lists."""
+    known = [value for value in inputs if isinstance(value, Value)]
+    dtypes = [value.dtype for value in known] or [v.dtype for v in inputs if hasattr(v, "dtype")]
+    like = next((dtype for dtype in dtypes if dtype.kind != "b"), None)
+    operands = len(inputs) - len(op.constants)
+    values = []
+    for position, value in enumerate(inputs):
+        if type(value) is Variable:
+            is_unread = op.expand or (op.variable and position == 0)
+            values.append(value if is_unread else value.read())
+        elif type(value) is Tensor or (isinstance(value, Value) and scopes.graph is not None):
+            values.append(value)
+        elif isinstance(value, Value):
+            raise InvalidArgument(f"{op.name}: {value!r} is used outside its graph's with block")
+        elif position >= operands:
+            is_empty = isinstance(value, list | tuple) and not value
+            values.append(tensor_on(cpu(0), value, np.int64 if is_empty else None))
+        else:
+            values.append(tensor_on(_home(known), value, _weak_dtype(value, like)))
+    return values
+
+
+def _home(neighbours: Sequence[Value]) -> Device:
+    """Return the device for an operand that has none: where the op is going to run."""
+    if scopes.graph is not None:
+        return cpu(0)
+    first = neighbours[0] if neighbours else None
+    first = first._tensor if isinstance(first, Variable) else first
+    return scopes.chosen_device() or (first._buffer.device if isinstance(first, Tensor) else cpu(0))
+
+
+def _weak_dtype(value: Any, like: DType | None) -> DType | None:
+    """Python's numbers take the other operands' dtype, unless that would change their kind."""
+    if like is None or hasattr(value, "dtype"):
+        return None
+    try:
+        kind = np.asarray(value).dtype.kind
+    except ValueError:
+        return None
+    fits = "iufc" if like.kind == "c" else "iuf" if is_floating(like) else "iu"
+    return like if kind in fits else None
+
+
+Op._apply = apply

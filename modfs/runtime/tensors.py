@@ -1,0 +1,182 @@
+"""Eager values: tensors, which never change, and variables, which do."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, Self
+
+import numpy as np
+
+from modfs.errors import InvalidArgument
+from modfs.runtime.buffers import Buffer, given_up
+from modfs.runtime.context import scopes
+from modfs.runtime.devices import Device, cpu
+from modfs.runtime.op import OPS
+from modfs.runtime.specs import Array, DType, Spec, as_dtype, is_floating
+from modfs.runtime.values import Value
+
+
+class Concrete(Value):
+    """A value whose contents can be asked for."""
+
+    __slots__ = ()
+
+    def numpy(self) -> Array:
+        """Return the contents, read-only. On the CPU this copies nothing."""
+        raise NotImplementedError
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __float__(self) -> float:
+        return float(self.numpy().item())
+
+    def __int__(self) -> int:
+        return int(self.numpy().item())
+
+    def __len__(self) -> int:
+        if not self.spec.shape:
+            raise TypeError("a scalar has no length")
+        return self.spec.shape[0] or 0
+
+    def __iter__(self) -> Any:
+        return (self[index] for index in range(len(self)))
+
+
+class Tensor(Concrete):
+    """A handle to a buffer. Make one with `rt.tensor` or `rt.from_dlpack`."""
+
+    __slots__ = ("_buffer", "_moved")
+
+    def __init__(self, buffer: Buffer) -> None:
+        buffer.holds += 1
+        self._buffer = buffer
+        self._moved = False
+        self._key = None
+        self.spec = buffer.spec
+
+    def __del__(self) -> None:
+        self._buffer.holds -= 1
+
+    def __repr__(self) -> str:
+        buffer = self._buffer
+        contents = "" if buffer.data is None else f": {buffer.device.get(buffer.data)}"
+        return f"<Tensor {self.spec} on {self.device}{contents}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tensor, (self.numpy(),)  # A copied handle would go uncounted.
+
+    @property
+    def device(self) -> str:
+        return self._buffer.device.name
+
+    def numpy(self) -> Array:
+        buffer = self._buffer
+        view = buffer.device.get(buffer.wait()).view()
+        buffer.owned = False
+        view.flags.writeable = False
+        return view
+
+    def _alias(self) -> Self:
+        alias = type(self)(self._buffer)
+        alias._key = self._key
+        return alias
+
+    def _give_up(self) -> None:
+        buffer, self._buffer, self._moved = self._buffer, given_up(self._buffer), False
+        buffer.holds -= 1
+
+
+def tensor(data: Any, dtype: Any = None) -> Tensor:
+    """Return a tensor that holds a copy of `data`.
+
+    An array keeps its dtype. Python's floats become float32, and its integers int64.
+    """
+    chosen = scopes.chosen_device() if scopes.graph is None else None
+    return tensor_on(chosen or cpu(0), data, dtype)
+
+
+def tensor_on(device: Device, data: Any, dtype: Any = None) -> Tensor:
+    wanted = None if dtype is None else as_dtype(dtype)
+    try:
+        array = np.array(data, wanted, order="C")
+    except (OverflowError, TypeError, ValueError) as error:
+        raise InvalidArgument(f"cannot make a tensor of {data!r:.60}: {error}") from error
+    if wanted is None:
+        array = array.astype(_natural(array.dtype, hasattr(data, "dtype")), copy=False)
+    return adopt(array, device)
+
+
+def adopt(array: Array, device: Device, *, owned: bool = True) -> Tensor:
+    """Return a tensor of `array` itself. If `owned`, nothing else may refer to its memory."""
+    return Tensor(Buffer(device, Spec(array.dtype, array.shape), device.put(array), owned))
+
+
+def _natural(dtype: DType, is_stated: bool) -> DType:
+    dtype = as_dtype(dtype)
+    if is_stated or not (is_floating(dtype) or dtype.kind == "c"):
+        return dtype
+    return np.dtype(np.complex64 if dtype.kind == "c" else np.float32)
+
+
+def move(value: Any) -> Any:
+    """Give up a tensor, so that the op which gets the result may reuse its buffer.
+
+    The tensor cannot be used again. Any other value is returned as it is.
+    """
+    if type(value) is not Tensor:
+        return value
+    moved = value._alias()
+    moved._moved = True
+    value._give_up()
+    return moved
+
+
+class Variable(Concrete):
+    """A value that can be replaced. It keeps its dtype, its shape and its device."""
+
+    __slots__ = ("_lock", "_tensor", "name")
+
+    def __init__(self, initial: Any, dtype: Any = None, *, name: str | None = None) -> None:
+        chosen = scopes.chosen_device() if scopes.graph is None else None
+        if type(initial) is Tensor and dtype is None and chosen in (None, initial._buffer.device):
+            self._tensor = Tensor(initial._buffer)
+        elif isinstance(initial, Tensor | Variable) and chosen is None:
+            self._tensor = tensor_on(scopes.context._find(initial.device), initial, dtype)
+        else:
+            self._tensor = tensor(initial, dtype)
+        self._lock = threading.RLock()
+        self._key = object()
+        self.spec = self._tensor.spec
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"<Variable {f'{self.name!r} ' if self.name else ''}{self.spec} on {self.device}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Variable, (self.numpy(),), (None, {"name": self.name})
+
+    @property
+    def device(self) -> str:
+        return self._tensor.device
+
+    def numpy(self) -> Array:
+        with self._lock:
+            return self._tensor.numpy()
+
+    def read(self) -> Any:
+        """Return the value as it is now. Passing a variable to an op does this."""
+        return OPS["ReadVariable"](self)
+
+    def assign(self, value: Any) -> Any:
+        """Replace the value. Like the other updates, this returns the new one."""
+        return OPS["AssignVariable"](self, value)
+
+    def assign_add(self, value: Any) -> Any:
+        return OPS["AssignAddVariable"](self, value)
+
+    def assign_sub(self, value: Any) -> Any:
+        return OPS["AssignSubVariable"](self, value)
