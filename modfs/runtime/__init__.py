@@ -5,6 +5,7 @@ from modfs.runtime.graph import Graph, Node, Symbol
 from modfs.runtime.op import Example, Op
 from modfs.runtime.ops import state as _state  # noqa: F401
 from modfs.runtime.specs import Spec
+from modfs.runtime.tape import Tape
 from modfs.runtime.tensors import Tensor, Variable, move, tensor
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Op",
     "Spec",
     "Symbol",
+    "Tape",
     "Tensor",
     "Variable",
     "device",
