@@ -1,7 +1,9 @@
 """A small tensor runtime: eager and graph execution, gradients, DLPack and devices."""
 
 from modfs.runtime.context import Context, device
+from modfs.runtime.gradient_check import check_gradient
 from modfs.runtime.graph import Graph, Node, Symbol
+from modfs.runtime.libraries import load_library
 from modfs.runtime.op import Example, Op
 from modfs.runtime.ops import state as _state  # noqa: F401
 from modfs.runtime.specs import Spec
@@ -19,7 +21,9 @@ __all__ = [
     "Tape",
     "Tensor",
     "Variable",
+    "check_gradient",
     "device",
+    "load_library",
     "move",
     "tensor",
 ]
