@@ -3,9 +3,11 @@
 from modfs.runtime.context import Context, device
 from modfs.runtime.gradient_check import check_gradient
 from modfs.runtime.graph import Graph, Node, Symbol
+from modfs.runtime.inference import infer
 from modfs.runtime.libraries import load_library
 from modfs.runtime.op import Example, Op
 from modfs.runtime.ops import state as _state  # noqa: F401
+from modfs.runtime.session import Session
 from modfs.runtime.specs import Spec
 from modfs.runtime.tape import Tape
 from modfs.runtime.tensors import Tensor, Variable, move, tensor
@@ -16,6 +18,7 @@ __all__ = [
     "Graph",
     "Node",
     "Op",
+    "Session",
     "Spec",
     "Symbol",
     "Tape",
@@ -23,6 +26,7 @@ __all__ = [
     "Variable",
     "check_gradient",
     "device",
+    "infer",
     "load_library",
     "move",
     "tensor",

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from modfs.errors import AlreadyExists, InvalidArgument, NotFound
 from modfs.runtime.context import scopes
@@ -15,8 +14,13 @@ from modfs.runtime.op import Op, define
 from modfs.runtime.specs import Shape, Spec, as_dtype
 from modfs.runtime.tensors import Tensor, Variable
 from modfs.runtime.values import Value
+from modfs.uri import URILike
+
+if TYPE_CHECKING:
+    from modfs.runtime.importing import Imported
 
 _LONGEST_KNOWN_VECTOR = 64
+_Item = TypeVar("_Item", "Node", "Symbol")
 
 
 def _constant_spec(*, value: Tensor) -> Spec:
@@ -92,7 +96,7 @@ class Node:
 def _known_elements(vector: Spec) -> Shape:
     if vector.value is not None or vector.shape is None or vector.shape[0] is None:
         return vector.value
-    return (None,) * vector.shape[0]
+    return (None,) * vector.shape[0] if vector.shape[0] <= _LONGEST_KNOWN_VECTOR else None
 
 
 class Graph:
@@ -104,7 +108,7 @@ class Graph:
     def __init__(self) -> None:
         self._nodes: dict[str, Node] = {}
         self._captured: dict[object, Symbol] = {}
-        self._counters: dict[str, Iterator[int]] = {}
+        self._counters: dict[str, int] = {}
         self._outer: list[Graph | None] = []
         self._control_inputs: tuple[Node, ...] = ()
         self._colocated_with: tuple[str, ...] = ()
@@ -121,10 +125,48 @@ class Graph:
     def nodes(self) -> list[Node]:
         return list(self._nodes.values())
 
+    @property
+    def variables(self) -> dict[str, Variable]:
+        """The variables that the graph uses, by the names of their nodes."""
+        return {node.name: node.attrs["variable"] for node in self.nodes if node.op is VARIABLE}
+
     def node(self, name: str) -> Node:
         if name not in self._nodes:
             raise NotFound(f"the graph has no node named {name!r}")
         return self._nodes[name]
+
+    def symbol(self, name: str | Symbol) -> Symbol:
+        """Return the output `node:index`. The index can be left out if there is only one."""
+        if isinstance(name, Symbol):
+            self._own_node(name)
+            return name
+        if not isinstance(name, str):
+            raise InvalidArgument(f"{name!r:.60} is neither a symbol nor the name of one")
+        node = self.node(name.partition(":")[0])
+        for output in node.outputs:
+            if name == output.name or (name == node.name and len(node.outputs) == 1):
+                return output
+        names = [output.name for output in node.outputs]
+        raise NotFound(f"the graph has no symbol named {name!r}; that node's outputs are {names}")
+
+    def name(self, item: _Item, name: str) -> _Item:
+        """Give a node, or a symbol's node, a name of your choosing, and return `item`."""
+        node = self._own_node(item)
+        if name == node.name:
+            return item
+        old, node.name = node.name, self._name(node.op, name)
+
+        def renamed(names: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(node.name if other == old else other for other in names)
+
+        if next(reversed(self._nodes)) == old:  # The usual case, which need not walk the graph.
+            self._nodes[node.name] = self._nodes.pop(old)
+        else:
+            self._nodes = {other.name: other for other in self._nodes.values()}
+            for other in self._nodes.values():
+                other.colocated_with = renamed(other.colocated_with)
+        self._colocated_with = renamed(self._colocated_with)
+        return item
 
     def placeholder(
         self, dtype: Any, shape: Iterable[int | None] | None = None, *, name: str | None = None
@@ -148,13 +190,61 @@ class Graph:
     @contextmanager
     def colocate_with(self, other: Node | Symbol | Variable) -> Iterator[None]:
         """Make the nodes added in the block run on the device of `other`."""
-        outer = self._colocated_with
+        depth = len(self._colocated_with)
         node = self._own_node(self._capture(other) if isinstance(other, Variable) else other)
-        self._colocated_with = (*outer, node.name)
+        self._colocated_with += (node.name,)
         try:
             yield
         finally:
-            self._colocated_with = outer
+            self._colocated_with = self._colocated_with[:depth]
+
+    def import_graph(
+        self,
+        source: Graph,
+        *,
+        prefix: str = "",
+        input_map: Mapping[Any, Value] | None = None,
+        outputs: Iterable[Symbol | str] = (),
+        operations: Iterable[Node | str] = (),
+        validate_colocation: bool = True,
+    ) -> Imported:
+        """Copy the nodes of `source` here, as `prefix/name`, or fail and change nothing.
+
+        `input_map` replaces symbols of `source`. The result has the copies of `outputs` and
+        `operations`. The two graphs share their variables.
+        """
+        from modfs.runtime.importing import import_graph
+
+        mapped = input_map or {}
+        return import_graph(self, source, prefix, mapped, outputs, operations, validate_colocation)
+
+    def save(self, uri: URILike, *, overwrite: bool = True) -> None:
+        """Store the graph, its functions and its variables' values in a directory, atomically."""
+        from modfs.runtime.storage import save
+
+        save(self, uri, overwrite)
+
+    @staticmethod
+    def load(uri: URILike, *, clear_devices: bool = False) -> Graph:
+        """Return a stored graph, with new variables. `clear_devices` drops its devices' names."""
+        from modfs.runtime.storage import load
+
+        return load(uri, clear_devices)
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        before = dict(self._nodes), dict(self._captured), dict(self._counters)
+        try:
+            yield
+        except BaseException:
+            self._nodes, self._captured, self._counters = before
+            raise
+
+    def _insert(self, node: Node) -> None:
+        """Add a node that was made elsewhere, under the name that it has."""
+        self._nodes[self._name(node.op, node.name)] = node
+        if node.op is VARIABLE:
+            self._captured.setdefault(node.attrs["variable"], node.outputs[0])
 
     def _add(
         self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], name: str | None = None
@@ -176,7 +266,8 @@ class Graph:
             if isinstance(value, Tensor):
                 self._captured[key] = self._source(CONSTANT, {"value": Tensor(value._buffer)})
             else:
-                name = None if value.name in self._nodes else value.name
+                is_usable = value.name and ":" not in value.name and value.name not in self._nodes
+                name = value.name if is_usable else None
                 self._captured[key] = self._source(VARIABLE, {"variable": value}, name)
         return self._captured[key]
 
@@ -187,9 +278,11 @@ class Graph:
 
     def _name(self, op: Op, chosen: str | None) -> str:
         if chosen is None:
-            numbers = self._counters.setdefault(op.name, itertools.count())
-            names = (f"{op.name}_{number}" if number else op.name for number in numbers)
-            return next(name for name in names if name not in self._nodes)
+            number = self._counters.get(op.name, 0)
+            while (name := f"{op.name}_{number}" if number else op.name) in self._nodes:
+                number += 1
+            self._counters[op.name] = number
+            return name
         if not isinstance(chosen, str) or not chosen or ":" in chosen:
             raise InvalidArgument(f"{chosen!r} cannot name a node: use a string without a colon")
         if chosen in self._nodes:

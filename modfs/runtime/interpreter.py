@@ -110,7 +110,7 @@ def _ordered(node: Node, copies: Mapping[Node, Node]) -> AbstractContextManager[
     return scopes.graph.control_dependencies(*before)
 
 
-class _blaming(AbstractContextManager[None]):  # noqa: N801
+class _blaming(AbstractContextManager[None]):
     """Say which node an error came from."""
 
     def __init__(self, node: Node) -> None:
