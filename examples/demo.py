@@ -1,8 +1,11 @@
 """Save a real model to disk and to gs://, load both back, and compare them bit for bit.
 
+Then train a small classifier, kill it, and see it resume from gs:// as if nothing had happened.
 Run it with `make demo`. It needs no cloud account: gs:// is a server that it starts on loopback.
 """
 
+import os
+import subprocess
 import sys
 import tempfile
 import threading
@@ -34,8 +37,46 @@ console = Console(highlight=False)
 
 
 def main() -> None:
-    with scratch_directory() as directory, local_bucket() as bucket:
+    with scratch_directory() as directory, local_bucket() as (bucket, url):
         save_and_load(get_weights(), {"disk": f"{directory}/model", "gs://": f"{bucket}/model"})
+        kill_and_resume(bucket, url)
+
+
+def kill_and_resume(bucket: str, url: str) -> None:
+    """Train twice, once with a `kill -9` part-way, and fail unless both runs end the same."""
+    say("\nTraining a classifier of handwritten digits, with checkpoints on gs://")
+    *_, accuracy = train(f"{bucket}/unbroken", url)
+    say(f"Unbroken run: {accuracy}")
+    *_, last = train(f"{bucket}/killed", url, kill_after="saved step 500")
+    say(f"Second run: kill -9 after it {last}")
+    start, *_, accuracy = train(f"{bucket}/killed", url)
+    say(f"Restarted, {start}: {accuracy}")
+
+    def weights(run: str) -> State:
+        latest = checkpoint.Manager(f"{bucket}/{run}").load_latest(framework="numpy")
+        assert latest is not None
+        return dict(latest[1]["weights"])
+
+    if changed := differences(weights("unbroken"), weights("killed")):
+        sys.exit(f"the resumed run ended with other weights: {', '.join(changed)}")
+    console.print("Both runs ended with [green]identical[/] weights.")
+
+
+def train(uri: str, url: str, kill_after: str | None = None) -> list[str]:
+    """Run the training script in a process of its own, and return the lines that it printed."""
+    command = [sys.executable, str(Path(__file__).with_name("digits.py")), uri]
+    environment = os.environ | {"STORAGE_EMULATOR_HOST": url, "OPENBLAS_NUM_THREADS": "1"}
+    environment.pop("MODFS_GS_ENDPOINT", None)
+    lines = []
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout or ():
+            lines.append(line.strip())
+            if kill_after and line.startswith(kill_after):
+                process.kill()
+                return lines
+    if process.returncode:
+        sys.exit(f"training failed with status {process.returncode}")
+    return lines
 
 
 def save_and_load(state: State, places: dict[str, str]) -> None:
@@ -130,11 +171,11 @@ def scratch_directory() -> Iterator[str]:
 
 
 @contextmanager
-def local_bucket() -> Iterator[str]:
+def local_bucket() -> Iterator[tuple[str, str]]:
     with Server(buckets=["demo"]) as server:
         modfs.configure("gs://demo", endpoint=server.url, anonymous=True)
         say(f"Serving gs://demo from a local server at {server.url}")
-        yield "gs://demo"
+        yield "gs://demo", server.url
 
 
 def speed(size: int, seconds: float) -> str:

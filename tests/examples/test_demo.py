@@ -1,4 +1,5 @@
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -37,8 +38,13 @@ def test_online_the_demo_uses_the_real_model(run_demo):
     assert "generated" not in output
 
 
-def test_offline_the_demo_says_so_and_generates_weights(run_demo):
-    assert "(HF_HUB_OFFLINE is set). Using generated weights" in run_demo(HF_HUB_OFFLINE="1")
+def test_offline_the_demo_generates_weights_and_resumes_its_training(run_demo):
+    output = run_demo(HF_HUB_OFFLINE="1")
+    assert "(HF_HUB_OFFLINE is set). Using generated weights" in output
+    step, accuracy = re.search(r"Restarted, starting from step (\d+):.* ([\d.]+)%", output).groups()
+    assert int(step) >= 500
+    assert float(accuracy) > 95
+    assert "identical weights" in output
 
 
 def test_a_hub_that_never_answers_does_not_hang_the_demo(run_demo):
