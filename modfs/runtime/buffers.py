@@ -25,7 +25,7 @@ class Failure:
 class Buffer:
     """Data on a device. It is overwritten only if it is `owned` and nothing else `holds` it."""
 
-    __slots__ = ("data", "device", "failure", "holds", "owned", "ready", "spec")
+    __slots__ = ("data", "device", "failure", "holds", "last_good", "owned", "ready", "spec")
 
     def __init__(self, device: Device, spec: Spec, data: Any = None, owned: bool = False) -> None:
         self.device = device
@@ -35,9 +35,14 @@ class Buffer:
         self.owned = owned
         """The runtime allocated it, and no view, export or import shares it."""
         self.holds = 0
-        """The tensors that refer to it, and the ops that have yet to read it."""
+        """The tensors that refer to it, and the ops that have yet to read it.
+
+        It needs no lock: under the GIL, no other thread runs in the middle of `holds += 1`.
+        """
         self.ready: threading.Event | None = None
         self.failure: Failure | None = None
+        self.last_good: Buffer | None = None
+        """If this was to be a variable's value and has failed, the value that it had before."""
 
     def settle(self) -> Failure | None:
         """Wait until it is computed, and return why it could not be, if so."""
@@ -52,6 +57,12 @@ class Buffer:
             raise failure.error.with_traceback(None)
         return self.data
 
+    def share(self) -> Any:
+        """Return the data to somebody who may keep it, so that it can never be overwritten."""
+        data = self.wait()
+        self.owned = False
+        return data
+
 
 def given_up(buffer: Buffer) -> Buffer:
     """Return what a tensor refers to once it has been moved."""
@@ -65,12 +76,12 @@ def compute(
 ) -> None:
     """Run a kernel and fill `result`. With `reuse`, the caller has one hold for each input."""
     device, spec = result.device, result.spec
-    arrays = [
-        buffer.data
-        if buffer.data is not None and buffer.device is device
-        else _fetch(buffer, device)
-        for buffer in inputs
-    ]
+    arrays = []
+    for buffer in inputs:
+        data = buffer.data
+        arrays.append(
+            _fetch(buffer, device) if data is None or buffer.device is not device else data
+        )
     spare = _spare(inputs, result) if reuse and op.in_place and device.holds_arrays else None
     try:
         data = device.execute(op, arrays, {**attrs, "out": spare.data} if spare else attrs)
@@ -79,7 +90,7 @@ def compute(
     except Exception as error:
         raise op.refusal([buffer.spec for buffer in inputs], attrs, error, _kind(error)) from error
     if device.holds_arrays:
-        if data.shape != spec.shape or data.dtype != spec.dtype:
+        if data.shape != spec.shape or (data.dtype is not spec.dtype and data.dtype != spec.dtype):
             reason = f"its kernel gave {Spec(data.dtype, data.shape)}, and its shape rule {spec}"
             raise op.refusal([buffer.spec for buffer in inputs], attrs, reason, Internal)
         owned = data.base is None

@@ -63,9 +63,6 @@ class Context:
             if error is None:
                 raise
             error.add_note(f"An asynchronous op failed too: {failure}")
-        finally:
-            if self._worker:
-                self._worker.stop()
 
 
 _DEFAULT = Context()

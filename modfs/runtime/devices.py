@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from modfs.errors import InvalidArgument
-from modfs.runtime.specs import Array
+from modfs.errors import InvalidArgument, Unimplemented
+from modfs.runtime import capsules
+from modfs.runtime.specs import Array, Spec
 
 if TYPE_CHECKING:
     from modfs.runtime.op import Op
@@ -41,6 +42,8 @@ class Device(ABC):
     name: str
     holds_arrays = False
     """Its data has `dtype`, `shape` and `base`, as NumPy's has, and its kernels take `out=`."""
+    dlpack_device = capsules.HOST
+    """DLPack's kind and index. With another, override `to_dlpack` and `from_dlpack`."""
 
     @abstractmethod
     def put(self, array: Array) -> Any:
@@ -60,6 +63,20 @@ class Device(ABC):
     def receive(self, source: Device, data: Any) -> Any:
         """Copy another device's data here. Override this where it need not cross the host."""
         return self.put(np.array(source.get(data)))
+
+    def to_dlpack(
+        self, data: Any, *, stream: Any, max_version: tuple[int, int] | None, copy: bool | None
+    ) -> Any:
+        """Return a capsule of data, on `dlpack_device`, that is safe to use on `stream`."""
+        if stream not in (None, -1):
+            raise BufferError(f"host memory has no stream {stream!r}")
+        if copy is False and not isinstance(self, CPU):
+            raise BufferError(f"data on {self.name} reaches the host only by a copy")
+        return capsules.pack(self.get(data), max_version, copy)
+
+    def from_dlpack(self, source: Any, *, copy: bool | None) -> tuple[Any, Spec]:
+        """Import an object or a capsule that is on `dlpack_device`."""
+        raise Unimplemented(f"{self.name} does not import DLPack")
 
 
 # An overflow or a division by zero gives an infinity, as on any other device, and no warning.

@@ -44,8 +44,9 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
 
 
 def _execute(
-    op: Op, inputs: Sequence[Tensor], attrs: Mapping[str, Any], device: Device | None
+    op: Op, inputs: Sequence[Tensor], attrs: Mapping[str, Any], replaces: Buffer | None
 ) -> Tensor:
+    """Run a kernel, now or later. `replaces` is the value of a variable that gets the result."""
     if op.constants:
         inputs, attrs = _with_constants(op, inputs, attrs)
     buffers, specs, has_moved = [], [], False
@@ -54,9 +55,12 @@ def _execute(
         specs.append(value.spec)
         has_moved = has_moved or value._moved
     spec = op.infer(tuple(specs), attrs)
-    if device is None:
-        device = scopes.chosen_device() if scopes.device else None
-        device = device or (buffers[0].device if buffers else cpu(0))
+    if replaces:
+        device = replaces.device
+    elif scopes.device:
+        device = scopes.context._find(scopes.device)
+    else:
+        device = buffers[0].device if buffers else cpu(0)
     result = Buffer(device, spec if spec.value is None else Spec(spec.dtype, spec.shape))
     handle = Tensor(result)  # Before the job can run, or it would take the result for unwanted.
 
@@ -67,16 +71,22 @@ def _execute(
     for buffer in buffers:
         if buffer.ready is None and buffer.failure:
             buffer.wait()  # It was given up, which is the caller's mistake, so say so now.
-    for buffer in buffers:
-        buffer.holds += 1
+    job = Job(op, buffers, attrs, result, replaces)
+    job.hold(1)
     for value in inputs:
         if value._moved:
             value._give_up()
-    job = Job(op, buffers, attrs, result)
-    if worker is None:
-        job.run()
-    else:
+    if worker is not None:
         worker.submit(job)
+        return handle
+    try:
+        job.run()
+    except BaseException:
+        if replaces:
+            replaces.owned = False  # For a moment, the variable that returns to it has no hold.
+        raise
+    finally:
+        job.hold(-1)
     return handle
 
 
@@ -110,24 +120,23 @@ def _access(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Tensor:
     if not isinstance(variable, Variable):
         raise op.refusal([variable.spec], attrs, "its first input must be a variable")
     with variable._lock:
-        old = variable._tensor._buffer
+        current = variable._tensor
+        old = current._buffer
         if op.variable == "assign":
             (new,) = operands
-            if new._buffer.ready is None:
-                new._buffer.wait()
-            if new._buffer.device is not old.device:
-                new = _execute(OPS["Identity"], operands, {}, old.device)
+            if new._buffer.data is None or new._buffer.device is not old.device:
+                new = _execute(OPS["Identity"], operands, {}, old)
             variable._tensor = Tensor(new._buffer)
             if new._moved:
                 new._give_up()
         elif op.variable == "update":
-            variable._tensor._moved = True
+            current._moved = True
             try:
-                variable._tensor = _execute(op, [variable._tensor, *operands], attrs, old.device)
+                variable._tensor = _execute(op, [current, *operands], attrs, old)
             except BaseException:
                 variable._tensor = Tensor(old)
                 raise
-        return Tensor(variable._tensor._buffer)
+        return Tensor(variable._latest._buffer)
 
 
 def _as_values(op: Op, inputs: Sequence[Any]) -> list[Any]:

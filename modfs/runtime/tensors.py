@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import threading
+import weakref
 from typing import Any, Self
 
 import numpy as np
 
 from modfs.errors import InvalidArgument
+from modfs.runtime import capsules
 from modfs.runtime.buffers import Buffer, given_up
 from modfs.runtime.context import scopes
 from modfs.runtime.devices import Device, cpu
@@ -27,6 +30,31 @@ class Concrete(Value):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
+
+    def _snapshot(self) -> Tensor:
+        """Return a handle to the contents as they are now, which no tape or graph sees."""
+        raise NotImplementedError
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._snapshot()._buffer.device.dlpack_device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Export the contents, to which the consumer must not write unless it asks for a copy."""
+        held = self._snapshot()
+        device = held._buffer.device
+        if dl_device is None or tuple(dl_device) == device.dlpack_device:
+            data = held._buffer.wait() if copy else held._buffer.share()
+            return device.to_dlpack(data, stream=stream, max_version=max_version, copy=copy)
+        if tuple(dl_device) == capsules.HOST and copy is not False:
+            return capsules.pack(held.numpy(), max_version, copy=True)
+        raise BufferError(f"cannot export from {device.name} to DLPack's device {dl_device}")
 
     def __bool__(self) -> bool:
         return bool(self.numpy())
@@ -75,10 +103,12 @@ class Tensor(Concrete):
 
     def numpy(self) -> Array:
         buffer = self._buffer
-        view = buffer.device.get(buffer.wait()).view()
-        buffer.owned = False
+        view = buffer.device.get(buffer.share()).view()
         view.flags.writeable = False
         return view
+
+    def _snapshot(self) -> Tensor:
+        return Tensor(self._buffer)
 
     def _alias(self) -> Self:
         alias = type(self)(self._buffer)
@@ -135,23 +165,56 @@ def move(value: Any) -> Any:
     return moved
 
 
+def maybe_move(value: Tensor) -> Tensor | None:
+    """Do as `move` does if the runtime owns the buffer and nothing else shares it.
+
+    Otherwise return None, and leave the tensor as it is. This waits for the tensor to be computed.
+    """
+    if type(value) is not Tensor:
+        raise InvalidArgument(f"maybe_move takes a tensor, not a {type(value).__name__}")
+    buffer = value._buffer
+    buffer.wait()
+    return move(value) if buffer.holds == 1 and buffer.owned else None
+
+
 class Variable(Concrete):
     """A value that can be replaced. It keeps its dtype, its shape and its device."""
 
-    __slots__ = ("_lock", "_tensor", "name")
+    __slots__ = ("_latest", "_lock", "name")
 
     def __init__(self, initial: Any, dtype: Any = None, *, name: str | None = None) -> None:
+        self._lock = threading.RLock()
         chosen = scopes.chosen_device() if scopes.graph is None else None
         if type(initial) is Tensor and dtype is None and chosen in (None, initial._buffer.device):
+            if initial._buffer.failure:
+                initial._buffer.wait()
             self._tensor = Tensor(initial._buffer)
         elif isinstance(initial, Tensor | Variable) and chosen is None:
             self._tensor = tensor_on(scopes.context._find(initial.device), initial, dtype)
         else:
             self._tensor = tensor(initial, dtype)
-        self._lock = threading.RLock()
         self._key = object()
         self.spec = self._tensor.spec
         self.name = name
+        _VARIABLES.add(self)
+
+    @property
+    def _tensor(self) -> Tensor:
+        """Its value. A failed update stands in for that until its error has been raised."""
+        if self._latest._buffer.failure:
+            with self._lock:
+                buffer = self._latest._buffer
+                if buffer.failure and buffer.failure.reported and buffer.last_good:
+                    self._latest = Tensor(buffer.last_good)
+        return self._latest
+
+    @_tensor.setter
+    def _tensor(self, value: Tensor) -> None:
+        self._latest = value
+
+    def _snapshot(self) -> Tensor:
+        with self._lock:
+            return Tensor(self._tensor._buffer)
 
     def __repr__(self) -> str:
         return f"<Variable {f'{self.name!r} ' if self.name else ''}{self.spec} on {self.device}>"
@@ -164,8 +227,7 @@ class Variable(Concrete):
         return self._tensor.device
 
     def numpy(self) -> Array:
-        with self._lock:
-            return self._tensor.numpy()
+        return self._snapshot().numpy()
 
     def read(self) -> Any:
         """Return the value as it is now. Passing a variable to an op does this."""
@@ -180,3 +242,12 @@ class Variable(Concrete):
 
     def assign_sub(self, value: Any) -> Any:
         return OPS["AssignSubVariable"](self, value)
+
+
+def _after_fork() -> None:
+    for variable in _VARIABLES:
+        variable._lock = threading.RLock()  # The thread that held it is not in this process.
+
+
+_VARIABLES: weakref.WeakSet[Variable] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)
