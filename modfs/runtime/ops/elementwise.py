@@ -1,0 +1,288 @@
+"""Ops on each element, with broadcasting. Each may write its result into an input."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from modfs.errors import InvalidArgument
+from modfs.runtime.op import Example, Op, define
+from modfs.runtime.ops import rules
+from modfs.runtime.ops.rules import ANYTHING, BOOL, BOOLEANS, FLOATS, NUMBERS, REALS, sample
+from modfs.runtime.ops.shapes import sum_like
+from modfs.runtime.specs import DType, Spec, as_dtype, is_floating
+
+_X, _Y = sample(2, 3), sample(2, 3, seed=1)
+_ONE, _POSITIVE = [Example([_X])], [Example([abs(_X)])]
+_TWO = [Example([_X, _Y]), Example([sample(2, 1), sample(3, seed=1)]), Example([sample(), _Y])]
+_MASKS = [Example([_X > 0, _Y > 0])]
+
+# A least-squares fit of atanh(erf(x)) / x in x squared, highest power first. Taking tanh of it
+# keeps the relative error small near zero. Beyond the limit, erf is 1 in float32.
+_ERF_POLYNOMIAL = (
+    1.41871108e-07,
+    -5.66874197e-06,
+    8.76386283e-05,
+    -0.00061978735,
+    -0.000191828488,
+    0.102769055,
+    1.12837927,
+)
+_ERF_LIMIT = 4.0
+_SPECIAL_FUNCTIONS = {"jax.numpy": "jax.scipy.special", "cupy": "cupyx.scipy.special"}
+
+
+def _row(
+    name: str,
+    kernel: str | Callable[..., Any],
+    kind: rules.Kind,
+    examples: Sequence[Example],
+    *partials: Callable[..., Any] | None,
+    gives: DType | None = None,
+) -> Op:
+    """Define an op from a ufunc's name, and `(grad, result, *inputs)` for each of its inputs."""
+    arity = len(examples[0].inputs)
+
+    def ufunc(xp: Any, *arrays: Any, out: Any = None) -> Any:
+        function = getattr(xp, str(kernel))
+        return function(*arrays) if out is None else function(*arrays, out=out)
+
+    def shape_rule(*specs: Spec) -> Spec:
+        if len(specs) != arity:
+            raise ValueError(f"the number of inputs must be {arity}")
+        dtype = kind.of(*specs)
+        return Spec(dtype if gives is None else gives, rules.broadcast(*(s.shape for s in specs)))
+
+    def gradient(grad: Any, result: Any, *inputs: Any) -> list[Any]:
+        def lazily(partial: Callable[..., Any], x: Any) -> Callable[[], Any]:
+            return lambda: sum_like(partial(grad, result, *inputs), x)
+
+        if arity == 1:
+            return [partial and partial(grad, result, *inputs) for partial in partials]
+        return [p and lazily(p, x) for p, x in zip(partials, inputs, strict=True)]
+
+    run = ufunc if isinstance(kernel, str) else kernel
+    return define(
+        Op(name, run, shape_rule, gradient if partials else None, examples, in_place=True)
+    )
+
+
+def _erf(xp: Any, x: Any, out: Any = None) -> Any:
+    if x.dtype != np.float64:
+        near = xp.clip(rules.widened(x), -_ERF_LIMIT, _ERF_LIMIT)
+        square = near * near
+        total = square * _ERF_POLYNOMIAL[0]
+        for coefficient in _ERF_POLYNOMIAL[1:-1]:
+            total += coefficient
+            total *= square
+        total += _ERF_POLYNOMIAL[-1]
+        total *= near
+        if out is not None and out.dtype == total.dtype:
+            return xp.tanh(total, out=out)
+        result = rules.narrowed(xp.tanh(total), x.dtype)
+    elif xp is np:
+        result = np.fromiter(map(math.erf, x.flat), x.dtype, x.size).reshape(x.shape).copy()
+    else:
+        result = importlib.import_module(_SPECIAL_FUNCTIONS[xp.__name__]).erf(x)
+    if out is None:
+        return result
+    out[...] = result
+    return out
+
+
+def _relu(xp: Any, x: Any, **out: Any) -> Any:
+    return xp.maximum(x, x.dtype.type(0), **out)
+
+
+def _where_positive(xp: Any, x: Any, gate: Any, out: Any = None) -> Any:
+    is_open = gate > 0
+    if xp is not np or x.shape != gate.shape:
+        return xp.where(is_open, x, x.dtype.type(0))
+    # NumPy's `where` branches on each element, and multiplying floats would make NaN of an
+    # infinity behind a closed gate. Multiplying their bits does neither.
+    bits = f"u{x.dtype.itemsize}"
+    out = np.empty(x.shape, x.dtype) if out is None else out
+    np.multiply(x.view(bits), is_open, out=out.view(bits))
+    return out
+
+
+def _where(xp: Any, condition: Any, x: Any, y: Any, out: Any = None) -> Any:
+    if out is y:
+        xp.copyto(out, x, where=condition)
+    elif out is x:
+        xp.copyto(out, y, where=~condition)
+    else:
+        return xp.where(condition, x, y)
+    return out
+
+
+def _where_rule(condition: Spec, x: Spec, y: Spec) -> Spec:
+    if condition.dtype != BOOL:
+        raise ValueError(f"the condition must be bool, not {condition.dtype}")
+    return Spec(ANYTHING.of(x, y), rules.broadcast(condition.shape, x.shape, y.shape))
+
+
+def _where_gradient(grad: Any, result: Any, condition: Any, x: Any, y: Any) -> list[Any]:
+    return [
+        None,
+        lambda: sum_like(where(condition, grad, 0), x),
+        lambda: sum_like(where(condition, 0, grad), y),
+    ]
+
+
+def _cast_rule(x: Spec, *, dtype: DType) -> Spec:
+    if not isinstance(dtype, np.dtype):
+        raise ValueError("dtype must be a NumPy dtype")
+    if x.dtype.kind == "c" and dtype.kind != "c":
+        raise ValueError("that would discard the imaginary part")
+    return Spec(as_dtype(dtype), x.shape, x.value if dtype == rules.INT64 else None)
+
+
+def _cast_gradient(grad: Any, result: Any, x: Any, dtype: DType) -> list[Any]:
+    return [cast(grad, x.dtype) if is_floating(x.dtype) and is_floating(dtype) else None]
+
+
+def _if_larger(grad: Any, x: Any, y: Any) -> Any:
+    """Return the share of `x` in the gradient of the larger of two. A tie splits it."""
+    return where(x < y, 0, where(equal(x, y), grad * 0.5, grad))
+
+
+ADD = _row("Add", "add", NUMBERS, _TWO, lambda g, *_: g, lambda g, *_: g)
+SUBTRACT = _row("Subtract", "subtract", NUMBERS, _TWO, lambda g, *_: g, lambda g, *_: -g)
+MULTIPLY = _row(
+    "Multiply", "multiply", NUMBERS, _TWO, lambda g, z, x, y: g * y, lambda g, z, x, y: g * x
+)
+DIVIDE = _row(
+    "Divide", "divide", FLOATS, _TWO, lambda g, z, x, y: g / y, lambda g, z, x, y: -g * z / y
+)
+POWER = _row(
+    "Power",
+    "power",
+    REALS,
+    [Example([abs(_X), _Y]), Example([abs(_X), sample()])],
+    # Each `where` keeps a base of zero from making NaN of a gradient that is zero.
+    lambda g, z, x, y: g * y * x ** where(equal(y, 0), y, y - 1),
+    lambda g, z, x, y: g * z * log(where(equal(x, 0), 1, x)),
+)
+MAXIMUM = _row(
+    "Maximum",
+    "maximum",
+    REALS,
+    _TWO,
+    lambda g, z, x, y: _if_larger(g, x, y),
+    lambda g, z, x, y: _if_larger(g, y, x),
+)
+MINIMUM = _row(
+    "Minimum",
+    "minimum",
+    REALS,
+    _TWO,
+    lambda g, z, x, y: _if_larger(g, y, x),
+    lambda g, z, x, y: _if_larger(g, x, y),
+)
+NEGATIVE = _row("Negative", "negative", NUMBERS, _ONE, lambda g, z, x: -g)
+SIGN = _row("Sign", "sign", REALS, _ONE)
+ABS = _row("Abs", "abs", REALS, _ONE, lambda g, z, x: g * SIGN(x))
+EXP = _row("Exp", "exp", FLOATS, _ONE, lambda g, z, x: g * z)
+LOG = _row("Log", "log", FLOATS, _POSITIVE, lambda g, z, x: g / x)
+SQRT = _row("Sqrt", "sqrt", FLOATS, _POSITIVE, lambda g, z, x: g / (z + z))
+TANH = _row("Tanh", "tanh", FLOATS, _ONE, lambda g, z, x: g * (1 - z * z))
+ERF = _row("Erf", _erf, FLOATS, _ONE, lambda g, z, x: g * exp(-x * x) * (2 / math.sqrt(math.pi)))
+RELU = _row("Relu", _relu, REALS, _ONE, lambda g, z, x: WHERE_POSITIVE(g, z))
+WHERE_POSITIVE: Op = _row(
+    "WherePositive", _where_positive, REALS, _TWO, lambda g, z, x, y: WHERE_POSITIVE(g, y), None
+)
+EQUAL = _row("Equal", "equal", ANYTHING, _TWO, gives=BOOL)
+NOT_EQUAL = _row("NotEqual", "not_equal", ANYTHING, _TWO, gives=BOOL)
+LESS = _row("Less", "less", REALS, _TWO, gives=BOOL)
+LESS_EQUAL = _row("LessEqual", "less_equal", REALS, _TWO, gives=BOOL)
+LOGICAL_AND = _row("LogicalAnd", "logical_and", BOOLEANS, _MASKS)
+LOGICAL_OR = _row("LogicalOr", "logical_or", BOOLEANS, _MASKS)
+LOGICAL_NOT = _row("LogicalNot", "logical_not", BOOLEANS, [Example([_X > 0])])
+WHERE = define(
+    Op(
+        "Where",
+        _where,
+        _where_rule,
+        _where_gradient,
+        [Example([_X > 0, _X, _Y]), Example([_X > 0, sample(3), sample()])],
+        in_place=True,
+    )
+)
+CAST = define(
+    Op(
+        "Cast",
+        lambda xp, x, dtype: rules.narrowed(x, dtype),
+        _cast_rule,
+        _cast_gradient,
+        [Example([_X], {"dtype": np.dtype(np.float64)})],
+    )
+)
+STOP_GRADIENT = define(Op("StopGradient", lambda xp, x: x, lambda x: x, None, _ONE))
+
+
+def _unary(op: Op, name: str, doc: str) -> Callable[[Any], Any]:
+    def function(x: Any) -> Any:
+        return Op._apply(op, (x,), {})
+
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    return function
+
+
+def _binary(op: Op, name: str, doc: str) -> Callable[[Any, Any], Any]:
+    def function(x: Any, y: Any) -> Any:
+        return Op._apply(op, (x, y), {})
+
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    return function
+
+
+add = _binary(ADD, "add", "Return `x + y`.")
+subtract = _binary(SUBTRACT, "subtract", "Return `x - y`.")
+multiply = _binary(MULTIPLY, "multiply", "Return `x * y`.")
+divide = _binary(DIVIDE, "divide", "Return `x / y`, for floating-point numbers.")
+power = _binary(POWER, "power", "Return `x ** y`.")
+maximum = _binary(MAXIMUM, "maximum", "Return the larger of each pair.")
+minimum = _binary(MINIMUM, "minimum", "Return the smaller of each pair.")
+equal = _binary(EQUAL, "equal", "Return where `x` equals `y`.")
+not_equal = _binary(NOT_EQUAL, "not_equal", "Return where `x` differs from `y`.")
+less = _binary(LESS, "less", "Return `x < y`.")
+less_equal = _binary(LESS_EQUAL, "less_equal", "Return `x <= y`.")
+logical_and = _binary(LOGICAL_AND, "logical_and", "Return `x & y`, for booleans.")
+logical_or = _binary(LOGICAL_OR, "logical_or", "Return `x | y`, for booleans.")
+logical_not = _unary(LOGICAL_NOT, "logical_not", "Return `~x`, for booleans.")
+negative = _unary(NEGATIVE, "negative", "Return `-x`.")
+absolute = _unary(ABS, "absolute", "Return `abs(x)`.")
+exp = _unary(EXP, "exp", "Return e to the power of `x`.")
+log = _unary(LOG, "log", "Return the natural logarithm.")
+sqrt = _unary(SQRT, "sqrt", "Return the square root.")
+tanh = _unary(TANH, "tanh", "Return the hyperbolic tangent.")
+erf = _unary(ERF, "erf", "Return the error function.")
+relu = _unary(RELU, "relu", "Return `maximum(x, 0)`, with a gradient of 0 at 0.")
+stop_gradient = _unary(STOP_GRADIENT, "stop_gradient", "Return `x`, as a constant to any tape.")
+
+
+def greater(x: Any, y: Any) -> Any:
+    """Return `x > y`."""
+    return LESS(y, x)
+
+
+def greater_equal(x: Any, y: Any) -> Any:
+    """Return `x >= y`."""
+    return LESS_EQUAL(y, x)
+
+
+def where(condition: Any, x: Any, y: Any) -> Any:
+    """Return `x` where the condition holds, and `y` elsewhere."""
+    return WHERE(condition, x, y)
+
+
+def cast(x: Any, dtype: Any) -> Any:
+    """Convert to another dtype. Floats become integers by rounding towards zero."""
+    if dtype is None:  # NumPy would take it for float64.
+        raise InvalidArgument("Cast: the dtype cannot be None")
+    return CAST(x, dtype=as_dtype(dtype))
