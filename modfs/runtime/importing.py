@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -36,9 +37,10 @@ def import_graph(
     targets = [source.node(n) if isinstance(n, str) else source._own_node(n) for n in operations]
     originals = source.nodes
     prefix = f"{prefix.removesuffix('/')}/" if prefix else ""
+    names = {node.name: graph._name(node.op, prefix + node.name) for node in originals}
     with graph._all_or_nothing():
         symbols = _replacements(graph, source, input_map)
-        names = {node.name: graph._name(node.op, prefix + node.name) for node in originals}
+        _vacate(graph, set(names.values()))
         copies: dict[Node, Node] = {}
         for node in originals:
             if validate_colocation and (missing := set(node.colocated_with) - names.keys()):
@@ -72,6 +74,14 @@ def _replacements(
                 new = new.node.attrs["variable"].read()
         replacements[old] = new
     return replacements
+
+
+def _vacate(graph: Graph, names: set[str]) -> None:
+    """Rename the nodes that mapping a tensor or a variable has just added under these names."""
+    for name in sorted(names & graph._nodes.keys()):
+        others = (f"{name}_{number}" for number in itertools.count(1))
+        free = next(other for other in others if other not in names and other not in graph._nodes)
+        graph.name(graph.node(name), free)
 
 
 def _copy(

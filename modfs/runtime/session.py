@@ -16,7 +16,7 @@ from modfs.runtime.values import Value
 
 _MOST_CACHED_PLANS = 64
 
-_Plan = Callable[..., Sequence[Value]]
+_Plan = Callable[[Sequence[Any]], Sequence[Value]]
 
 
 class Session:
@@ -43,7 +43,7 @@ class Session:
             targets = tuple(item for item in wanted if isinstance(item, Node))
             nodes, plan = self._plan(symbols, targets, tuple(fed))
             resolve_devices(nodes)
-            values = iter([_snapshot(value) for value in plan(*fed.values())])
+            values = iter([_snapshot(value) for value in plan(list(fed.values()))])
         results = (next(values) if isinstance(item, Symbol) else None for item in wanted)
         return _map(lambda _: next(results), fetches)
 
@@ -74,7 +74,7 @@ class Session:
         nodes = prune(fetches, targets, fed)
         check_fed(nodes, fed)
 
-        def interpreted(*values: Value) -> Sequence[Value]:
+        def interpreted(values: Sequence[Value]) -> Sequence[Value]:
             return evaluate(nodes, dict(zip(fed, values, strict=True)), fetches)
 
         plan: _Plan = interpreted
