@@ -27,7 +27,7 @@ _MOST_PROGRAMS = 64
 
 def compiled(
     nodes: Sequence[Node], fed: Sequence[Symbol], fetches: Sequence[Symbol]
-) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+) -> Callable[..., list[Tensor]]:
     """Return what runs `nodes` as one XLA program, compiled anew for each set of fed shapes."""
     _import_jax()
 
@@ -39,7 +39,7 @@ def compiled(
             outputs = [graph._capture(r.read() if type(r) is Variable else r) for r in results]
         return _Program(graph.nodes, inputs, outputs)
 
-    return lambda tensors: program(*(tensor.spec for tensor in tensors)).run(tensors)
+    return lambda *tensors: program(*(tensor.spec for tensor in tensors)).run(tensors)
 
 
 def _import_jax() -> Any:
@@ -79,8 +79,9 @@ class _Program:
         self._passed = [symbol for symbol in sources if symbol not in static]
         self._jitted = _import_jax().jit(self._trace, static_argnums=0)
 
-    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        sources = dict(zip(self._inputs, tensors, strict=True)) | self._constants | self._variables
+    def run(self, tensors: Sequence[Tensor | Variable]) -> list[Tensor]:
+        sources: dict[Symbol, Any] = dict(zip(self._inputs, tensors, strict=True))
+        sources |= self._constants | self._variables
         with ExitStack() as stack:
             # So that no other thread's update falls between the read and the write, and is lost.
             for variable in sorted(self._variables.values(), key=id):
@@ -91,7 +92,7 @@ class _Program:
             device = scopes.chosen_device() or cpu(0)
             results = [adopt(np.asarray(array), device, owned=False) for array in arrays]
             for symbol, value in zip(self._written, results[len(self._outputs) :], strict=True):
-                self._variables[symbol].assign(value)
+                sources[symbol].assign(value)
         return results[: len(self._outputs)]
 
     def _trace(self, fixed: Sequence[tuple[Any, bytes]], passed: Sequence[Any]) -> list[Any]:
