@@ -27,7 +27,7 @@ _MOST_PROGRAMS = 64
 
 def compiled(
     nodes: Sequence[Node], fed: Sequence[Symbol], fetches: Sequence[Symbol]
-) -> Callable[..., list[Tensor]]:
+) -> Callable[[Sequence[Any]], list[Tensor]]:
     """Return what runs `nodes` as one XLA program, compiled anew for each set of fed shapes."""
     _import_jax()
 
@@ -39,7 +39,7 @@ def compiled(
             outputs = [graph._capture(r.read() if type(r) is Variable else r) for r in results]
         return _Program(graph.nodes, inputs, outputs)
 
-    return lambda *tensors: program(*(tensor.spec for tensor in tensors)).run(tensors)
+    return lambda tensors: program(*(tensor.spec for tensor in tensors)).run(tensors)
 
 
 def _import_jax() -> Any:
