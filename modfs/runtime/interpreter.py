@@ -99,7 +99,7 @@ def _run(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
     if node.op is VARIABLE:
         return [node.attrs["variable"]]
     result = node.op(*inputs, **node.attrs)
-    return result if node.op.expand else [result]  # type: ignore[no-any-return]
+    return result if node.op.expand else [result]
 
 
 def _ordered(node: Node, copies: Mapping[Node, Node]) -> AbstractContextManager[None]:
