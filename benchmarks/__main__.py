@@ -18,6 +18,7 @@ GROUPS = [
     "memory",
     "gcs",
     "gcs_memory",
+    "runtime",
 ]
 
 
