@@ -32,7 +32,7 @@ _ERF_POLYNOMIAL = (
     0.102769055,
     1.12837927,
 )
-_ERF_LIMIT = 4.0
+_ERF_LIMIT = 4.5
 _SPECIAL_FUNCTIONS = {"jax.numpy": "jax.scipy.special", "cupy": "cupyx.scipy.special"}
 
 
@@ -100,12 +100,12 @@ def _relu(xp: Any, x: Any, **out: Any) -> Any:
 
 def _where_positive(xp: Any, x: Any, gate: Any, out: Any = None) -> Any:
     is_open = gate > 0
-    if xp is not np or x.shape != gate.shape:
+    if xp is not np:
         return xp.where(is_open, x, x.dtype.type(0))
     # NumPy's `where` branches on each element, and multiplying floats would make NaN of an
     # infinity behind a closed gate. Multiplying their bits does neither.
     bits = f"u{x.dtype.itemsize}"
-    out = np.empty(x.shape, x.dtype) if out is None else out
+    out = np.empty(np.broadcast(x, gate).shape, x.dtype) if out is None else out
     np.multiply(x.view(bits), is_open, out=out.view(bits))
     return out
 
@@ -248,7 +248,7 @@ divide = _binary(DIVIDE, "divide", "Return `x / y`, for floating-point numbers."
 power = _binary(POWER, "power", "Return `x ** y`.")
 maximum = _binary(MAXIMUM, "maximum", "Return the larger of each pair.")
 minimum = _binary(MINIMUM, "minimum", "Return the smaller of each pair.")
-equal = _binary(EQUAL, "equal", "Return where `x` equals `y`.")
+equal: Callable[[Any, Any], Any] = _binary(EQUAL, "equal", "Return where `x` equals `y`.")
 not_equal = _binary(NOT_EQUAL, "not_equal", "Return where `x` differs from `y`.")
 less = _binary(LESS, "less", "Return `x < y`.")
 less_equal = _binary(LESS_EQUAL, "less_equal", "Return `x <= y`.")
@@ -257,8 +257,8 @@ logical_or = _binary(LOGICAL_OR, "logical_or", "Return `x | y`, for booleans.")
 logical_not = _unary(LOGICAL_NOT, "logical_not", "Return `~x`, for booleans.")
 negative = _unary(NEGATIVE, "negative", "Return `-x`.")
 absolute = _unary(ABS, "absolute", "Return `abs(x)`.")
-exp = _unary(EXP, "exp", "Return e to the power of `x`.")
-log = _unary(LOG, "log", "Return the natural logarithm.")
+exp: Callable[[Any], Any] = _unary(EXP, "exp", "Return e to the power of `x`.")
+log: Callable[[Any], Any] = _unary(LOG, "log", "Return the natural logarithm.")
 sqrt = _unary(SQRT, "sqrt", "Return the square root.")
 tanh = _unary(TANH, "tanh", "Return the hyperbolic tangent.")
 erf = _unary(ERF, "erf", "Return the error function.")

@@ -120,11 +120,12 @@ def _softmax_rule(x: Spec, *, axis: int = -1) -> Spec:
 
 def _cross_entropy(xp: Any, logits: Any, labels: Any) -> Any:
     classes = logits.shape[-1]
-    is_stray = (labels < 0) | (labels.astype(rules.INT64, copy=False) >= classes)
+    signed = narrowed(labels, rules.INT64)
+    is_stray = (signed < 0) | (signed >= classes)
     if xp is np and is_stray.any():
         raise ValueError(f"the label {labels[is_stray][0]} is out of range for {classes} classes")
     shifted = _shifted(xp, logits, -1)
-    chosen = xp.take_along_axis(shifted, labels[..., None], -1)[..., 0]
+    chosen = xp.take_along_axis(shifted, signed[..., None], -1)[..., 0]
     losses = xp.log(xp.exp(shifted).sum(-1)) - chosen
     # Other devices cannot raise without stalling, so there a stray label shows as NaN.
     return narrowed(losses if xp is np else xp.where(is_stray, np.nan, losses), logits.dtype)

@@ -44,7 +44,7 @@ def broadcast(*shapes: Shape) -> Shape:
     known = [shape[::-1] for shape in shapes if shape is not None]
     result = []
     for sizes in itertools.zip_longest(*known, fillvalue=1):
-        stated = set(sizes) - {1, None}
+        stated = {size for size in sizes if size is not None and size != 1}
         if len(stated) > 1:
             raise ValueError(f"the sizes {' and '.join(map(str, sorted(stated)))} do not broadcast")
         result.append(stated.pop() if stated else None if None in sizes else 1)
