@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from modfs.errors import FailedPrecondition, InvalidArgument
@@ -40,9 +39,10 @@ def _check(f: Callable[..., Any], values: Sequence[Any]) -> None:
     with Tape() as tape:
         tape.watch(*checked.values())
         outputs = _outputs(f, values)
-    epsilon = max(float(ml_dtypes.finfo(v.dtype).eps) for v in [*checked.values(), *outputs])
-    if epsilon > np.finfo(np.float32).eps:
+    coarsest = min((v.dtype for v in [*checked.values(), *outputs]), key=lambda d: d.itemsize)
+    if coarsest.itemsize < 4:
         raise InvalidArgument("check_gradient needs float32 or float64; differences drown in less")
+    epsilon = float(np.finfo(coarsest).eps)
     step = epsilon ** (1 / 3)  # Where the errors of truncation and of rounding are equal.
 
     # Unequal weights, because a plain sum hides mistakes: that of a softmax is constant.

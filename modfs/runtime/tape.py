@@ -14,6 +14,9 @@ from modfs.runtime.specs import is_floating
 from modfs.runtime.tensors import Tensor, Variable, move, tensor
 from modfs.runtime.values import Value
 
+# No small change of an input changes their results, or none that a tape should see.
+_CONSTANT_OPS = frozenset({"OneHotLike", "OnesLike", "Sign", "StopGradient", "ZerosLike"})
+
 
 class _Step(NamedTuple):
     op: Op
@@ -98,7 +101,7 @@ class Tape:
         results = result if op.expand else (result,)
         # Complex results are followed so that a path through one is refused, not taken for none.
         inexact = [value for value in results if is_floating(value.dtype) or _is_complex(value)]
-        if inexact:
+        if inexact and op.name not in _CONSTANT_OPS:
             keys = [value._key if value._key in self._watched else None for value in inputs]
             for value in inexact:
                 self._follow(value)
@@ -118,9 +121,6 @@ class _Backward:
                 self._steps.append(step)
                 self._needed.update(value._key for value in step.results if value._key)
         self._grads: dict[Hashable, Any] = {}
-        # The step with no gradient that lies after a value. That is an error only if it reaches a
-        # source, which an earlier `stop_gradient` may yet prevent.
-        self._obstacles: dict[Hashable, _Step] = {}
 
     def seed(self, target: Value, weight: Any) -> None:
         if not is_floating(target.dtype):
@@ -140,27 +140,20 @@ class _Backward:
                 continue
             with device(step.device) if step.device else nullcontext():
                 grads = list(self._through(step))
-            obstacle = next((self._obstacles[k] for k in keys if k in self._obstacles), None)
-            obstacle = obstacle if _has_gradient(step) else step
-            for key, grad in grads:
+            for key, grad in grads:  # Outside the scope, so that each sum stays on its device.
                 self._add(key, grad)
-                if obstacle:
-                    self._obstacles[key] = obstacle
 
     def gradient_of(self, key: Hashable) -> Any:
-        if step := self._obstacles.get(key):
-            reason = "complex values have" if step.op.gradient else "this op has"
-            raise step.refusal(f"{reason} no gradient; see rt.stop_gradient", Unimplemented)
         return self._grads[key]._alias() if key in self._grads else None
 
     def _through(self, step: _Step) -> Iterator[tuple[Hashable, Any]]:
         """Give up the gradients of a step's results for those of the inputs that need one."""
         op, inputs, attrs, results, keys, _ = step
         grads = [self._take(value._key) for value in results]
-        partials: Sequence[Any]
-        if op.gradient is None or not _has_gradient(step):
-            partials = [lambda value=value: OPS["ZerosLike"](value) for value in inputs]
-        elif op.expand:
+        if op.gradient is None or any(map(_is_complex, results)):
+            subject = "complex values have" if op.gradient else "this op has"
+            raise step.refusal(f"{subject} no gradient; see rt.stop_gradient", Unimplemented)
+        if op.expand:
             partials = op.gradient(tuple(grads), tuple(results), *inputs, **attrs)
         else:
             partials = op.gradient(grads[0], results[0], *inputs, **attrs)
@@ -193,10 +186,6 @@ def _fitted(grad: Any, value: Value, step: _Step) -> Value:
         grad = grad.to(value.device)
     fitted: Value = grad._alias()
     return fitted
-
-
-def _has_gradient(step: _Step) -> bool:
-    return step.op.gradient is not None and not any(map(_is_complex, step.results))
 
 
 def _is_complex(value: Value) -> bool:
