@@ -76,6 +76,7 @@ class Scopes(threading.local):
         self.outer_contexts: list[Context] = []
         self.device: str | None = None
         self.graph: Graph | None = None
+        self.variables_made = 0  # Tracing watches this.
         self.tapes: list[Any] = []
 
     def chosen_device(self) -> Device | None:

@@ -110,7 +110,8 @@ class Function:
                 for i in items
             ]
 
-        rows: list[Any] = [*map(numbered, (self.inputs, self.outputs, self.control_outputs))]
+        rows: list[Any] = [numbered(self.inputs), numbered(self.outputs)]
+        rows.append(numbered(self.control_outputs))
         for node in self.graph.nodes:
             attrs = [(key, _contents(value)) for key, value in sorted(node.attrs.items())]
             edges = numbered([*node.inputs, *node.control_inputs])

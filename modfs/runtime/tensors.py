@@ -196,6 +196,7 @@ class Variable(Concrete):
         self._key = object()
         self.spec = self._tensor.spec
         self.name = name
+        scopes.variables_made += 1
         _VARIABLES.add(self)
 
     @property

@@ -83,18 +83,27 @@ class Traced:
         key = _key(arguments), *specs
         if trace := self._traces.get(key):
             return trace, values
+        # State that is made on first use is made once. Other variables would be new on each eager
+        # call, and shared between traced ones.
+        for _ in range(2):
+            made = scopes.variables_made
+            trace = self._record(bound, arguments, specs)
+            if scopes.variables_made == made:
+                break
+        else:
+            raise InvalidArgument(f"{self._name} makes a variable on every call; make it outside")
+        # An enclosing graph's symbols mean nothing to the next caller.
+        if not any(isinstance(value, Symbol) for value in trace.function.captures):
+            self._traces[key] = trace
+        return trace, values
 
+    def _record(self, bound: inspect.BoundArguments, arguments: Any, specs: list[Spec]) -> _Trace:
         with _Recording() as graph, isolated():
             inputs = [graph._source(PLACEHOLDER, {"spec": spec}) for spec in specs]
             bound.arguments = _fill(arguments, inputs)
             returned, results = _hollow(self._python(*bound.args, **bound.kwargs))
             outputs = [graph._capture(result) for result in results]
-        del results
-        trace = _Trace(extract(self._name, inputs, outputs, graph.effects, graph.outer()), returned)
-        # An enclosing graph's symbols mean nothing to the next caller.
-        if not any(isinstance(value, Symbol) for value in trace.function.captures):
-            self._traces[key] = trace
-        return trace, values
+        return _Trace(extract(self._name, inputs, outputs, graph.effects, graph.outer()), returned)
 
 
 @contextmanager
@@ -187,7 +196,7 @@ def _fill(nest: Any, values: Sequence[Value]) -> Any:
     return _map(lambda item: values[item.position] if isinstance(item, _Slot) else item, nest)
 
 
-def _key(item: Any) -> Hashable:
+def _key(item: Any) -> tuple[Any, ...]:
     """Return what tells one argument from another: 1 from 1.0 and True, and 0.0 from -0.0."""
     if isinstance(item, dict):
         return type(item), *map(_key, item.items())

@@ -38,7 +38,7 @@ def test_bad_signatures_name_their_cause():
 
 
 def test_bad_arguments_name_the_function():
-    with pytest.raises(InvalidArgument, match="square.* takes 1 inputs, not 2"):
+    with pytest.raises(InvalidArgument, match=r"square.* takes 1 inputs, not 2"):
         scaled_square()(1, 2)
     with pytest.raises(InvalidArgument, match=r"input 0 of square must be float32\[\?\]"):
         scaled_square()(np.ones(2))

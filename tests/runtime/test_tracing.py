@@ -147,3 +147,17 @@ def test_a_function_cut_from_a_differentiated_call_keeps_its_effects():
         y = f(x)
     slope = rt.Function.from_graph("slope", [x], [tape.gradient(y, x)])
     assert [float(slope(2.0)[0]) for _ in range(2)] == [3, 4]
+
+
+def test_a_variable_may_be_made_on_first_use_but_not_on_every_call():
+    state = {}
+
+    @rt.function
+    def total(x):
+        if not state:
+            state["sum"] = rt.Variable(0.0)
+        return state["sum"].assign_add(x)
+
+    assert [float(total(rt.tensor(2.0))) for _ in range(2)] == [2, 4]
+    with pytest.raises(InvalidArgument, match="makes a variable on every call"):
+        rt.function(lambda x: rt.Variable(0.0).assign_add(x))(rt.tensor(2.0))
