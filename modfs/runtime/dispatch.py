@@ -20,10 +20,24 @@ from modfs.runtime.worker import Job
 
 def apply(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
     """Run an op, or add it to the graph that is being built."""
+    buffers, specs = [], []
     for value in inputs:
-        if type(value) is not Tensor:
-            inputs = _as_values(op, inputs)
-            break
+        if type(value) is not Tensor or value._moved:
+            return _apply_in_full(op, _as_values(op, inputs), attrs)
+        buffers.append(value._buffer)
+        specs.append(value.spec)
+    now = scopes.__dict__  # Each look at a thread-local has to find the thread.
+    is_scoped = now["graph"] is not None or now["tapes"] or now["device"] or now["context"]._worker
+    if is_scoped or op.expand or op.variable or op.constants or not buffers:
+        return _apply_in_full(op, inputs, attrs)
+    # The commonest case, in which a small op's cost is that of these lines.
+    spec = op.infer(tuple(specs), attrs)
+    result = Buffer(buffers[0].device, spec if spec.value is None else Spec(*spec[:2]))
+    compute(op, buffers, attrs, result, False)
+    return Tensor(result)
+
+
+def _apply_in_full(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
     graph = scopes.graph
     if graph is None and op.expand:
         op.infer(tuple([value.spec for value in inputs]), attrs)
