@@ -91,7 +91,7 @@ def _runtime_step(layers: list[Any], x: Any, labels: Any) -> float:
         loss = rt.mean(rt.cross_entropy(x @ layers[-1][0] + layers[-1][1], labels))
     variables = list(itertools.chain(*layers))
     for variable, grad in zip(variables, tape.gradient(loss, variables), strict=True):
-        variable.assign_sub(RATE * rt.move(grad))
+        variable.assign_sub(rt.move(RATE * rt.move(grad)))  # The tape still holds the old value.
     return float(loss)
 
 
