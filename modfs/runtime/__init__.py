@@ -1,6 +1,7 @@
 """A small tensor runtime: eager and graph execution, gradients, DLPack and devices."""
 
 from modfs.runtime.context import Context, device
+from modfs.runtime.devices import Device
 from modfs.runtime.dlpack import from_dlpack
 from modfs.runtime.foreign import wrap
 from modfs.runtime.functions import Function
@@ -69,6 +70,7 @@ from modfs.runtime.tracing import function
 
 __all__ = [
     "Context",
+    "Device",
     "Example",
     "Function",
     "Graph",

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from modfs.errors import Error, InvalidArgument, NotFound
+from modfs.errors import AlreadyExists, Error, InvalidArgument, NotFound
 from modfs.runtime.devices import Device, cpu, full_name
 from modfs.runtime.worker import Worker
 
@@ -32,6 +32,13 @@ class Context:
     def devices(self) -> list[str]:
         """Return the full names of the devices."""
         return list(self._devices)
+
+    def add_device(self, device: Device) -> str:
+        """Make a device available under its name, and return that in full."""
+        name = device.name = full_name(device.name)
+        if self._devices.setdefault(name, device) is not device:
+            raise AlreadyExists(f"the context has a device named {name} already")
+        return name
 
     def synchronize(self) -> None:
         """Wait for every op, and raise the first failure that no use of a result has raised."""

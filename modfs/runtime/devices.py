@@ -60,6 +60,10 @@ class Device(ABC):
     def synchronize(self) -> None:  # noqa: B027
         """Wait for all that `execute` has started."""
 
+    def supports(self, op: Op) -> bool:
+        """Whether `execute` has a kernel for the op."""
+        return True
+
     def receive(self, source: Device, data: Any) -> Any:
         """Copy another device's data here. Override this where it need not cross the host."""
         return self.put(np.array(source.get(data)))
