@@ -13,6 +13,7 @@ import pluggy
 
 from modfs.abi import FileSystem
 from modfs.errors import Error, FailedPrecondition, InvalidArgument, NotFound
+from modfs.registry.installed import EntryPoint
 
 hookimpl = pluggy.HookimplMarker("modfs")
 hookspec = pluggy.HookspecMarker("modfs")
@@ -48,6 +49,24 @@ def import_plugin(source: str) -> ModuleType:
                 f"plugin {source} is not an installed module; install it, or give its path"
             ) from error
         raise import_failure(source, error) from error
+
+
+def import_entry_point(entry: EntryPoint) -> object:
+    """Import an installed plugin."""
+    try:
+        return entry.load()
+    except Exception as error:
+        raise import_failure(entry.value, error) from error
+
+
+def refusal(origin: str, reason: str, kind: type[Error] = FailedPrecondition) -> Error:
+    """Return the error for a plugin of which nothing is loaded."""
+    return kind(f"plugin {origin} is refused: {reason}")
+
+
+def hook_failure(origin: str, error: Exception) -> Error:
+    """Return the error for a plugin whose hook raised."""
+    return refusal(origin, f"its hook failed ({type(error).__name__}: {error})")
 
 
 def import_failure(origin: str, error: Exception) -> Error:

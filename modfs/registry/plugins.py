@@ -76,15 +76,11 @@ def owner_of(scheme: str) -> Owner:
 
 def taken(origin: str, scheme: str, holder: str) -> Error:
     """Return the error for a plugin that offers another's scheme."""
-    return AlreadyExists(f"plugin {origin} is refused: {scheme}:// is taken by plugin {holder}")
+    return hooks.refusal(origin, f"{scheme}:// is taken by plugin {holder}", AlreadyExists)
 
 
 def _load_entry_point(entry: EntryPoint, scheme: str | None) -> None:
-    try:
-        plugin = entry.load()
-    except Exception as error:
-        raise hooks.import_failure(entry.value, error) from error
-    _register(plugin, entry.value, scheme)
+    _register(hooks.import_entry_point(entry), entry.value, scheme)
 
 
 def _fallback_for(scheme: str) -> Owner:
@@ -154,9 +150,7 @@ def _ask(plugin: object, origin: str, fresh: bool) -> Mapping[str, type[FileSyst
         others = _manager.get_plugins() - {plugin}
         answers = _manager.subset_hook_caller("modfs_filesystems", others)()
     except Exception as error:
-        raise FailedPrecondition(
-            f"plugin {origin} is refused: its hook failed ({type(error).__name__}: {error})"
-        ) from error
+        raise hooks.hook_failure(origin, error) from error
     impls = _manager.hook.modfs_fallback_filesystem.get_hookimpls()
     offered = answers[0] if answers else {}
     if not isinstance(offered, Mapping):
@@ -179,7 +173,7 @@ def _check(plugin: object, origin: str, scheme: object, cls: object) -> None:
             "use a lower-case letter, then such letters, digits, '+', '-' or '.'"
         )
     if defect := find_defect(cls):
-        raise FailedPrecondition(f"plugin {origin} is refused: {defect}")
+        raise hooks.refusal(origin, defect)
     if scheme in _owners:
         if _owners[scheme].plugin is not plugin:
             raise taken(origin, scheme, _owners[scheme].origin)

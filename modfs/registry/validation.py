@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 from modfs.abi import ABI_VERSION, Capability, FileSystem
 
@@ -20,10 +21,8 @@ _KINDS_OF_WRITING = (
 )
 
 
-def find_defect(cls: object) -> str | None:
-    """Say why `cls` cannot serve as a filesystem, or return None if it can."""
-    if not (isinstance(cls, type) and issubclass(cls, FileSystem)):
-        return f"{cls!r} is not a subclass of modfs.abi.FileSystem"
+def find_abi_defect(cls: Any) -> str | None:
+    """Say why a plugin's class, of a filesystem or a device, does not implement this ABI."""
     name = cls.__name__
     if not hasattr(cls, "abi_version"):
         return f"{name} does not say which ABI it implements; add `abi_version = {ABI_VERSION}`"
@@ -34,6 +33,16 @@ def find_defect(cls: object) -> str | None:
         )
     if missing := sorted(cls.__abstractmethods__):
         return f"{name} lacks the required {', '.join(missing)}"
+    return None
+
+
+def find_defect(cls: object) -> str | None:
+    """Say why `cls` cannot serve as a filesystem, or return None if it can."""
+    if not (isinstance(cls, type) and issubclass(cls, FileSystem)):
+        return f"{cls!r} is not a subclass of modfs.abi.FileSystem"
+    name = cls.__name__
+    if defect := find_abi_defect(cls):
+        return defect
     if not (isinstance(cls.Options, type) and dataclasses.is_dataclass(cls.Options)):
         return f"{name}.Options is not a dataclass"
     if not isinstance(cls.capabilities, Capability):

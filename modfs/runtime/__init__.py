@@ -1,6 +1,7 @@
 """A small tensor runtime: eager and graph execution, gradients, DLPack and devices."""
 
 from modfs.runtime.context import Context, device
+from modfs.runtime.device_plugins import load_device_plugin
 from modfs.runtime.devices import Device
 from modfs.runtime.dlpack import from_dlpack
 from modfs.runtime.foreign import wrap
@@ -103,6 +104,7 @@ __all__ = [
     "infer",
     "less",
     "less_equal",
+    "load_device_plugin",
     "load_library",
     "log",
     "log_softmax",

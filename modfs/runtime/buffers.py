@@ -64,6 +64,12 @@ class Buffer:
         return data
 
 
+class Operand(Buffer):
+    """A number, list or array that was passed to an op. Nobody chose its device."""
+
+    __slots__ = ()
+
+
 def given_up(buffer: Buffer) -> Buffer:
     """Return what a tensor refers to once it has been moved."""
     husk = Buffer(buffer.device, buffer.spec)

@@ -6,14 +6,17 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from modfs.errors import AlreadyExists, Error, InvalidArgument, NotFound
-from modfs.runtime.devices import Device, cpu, full_name
+from modfs.runtime.device_plugins import available_devices, devices_of
+from modfs.runtime.devices import Device, cpu, full_name, local_kind
 from modfs.runtime.worker import Worker
 
 if TYPE_CHECKING:
     from modfs.runtime.graph import Graph
+
+Placement = Literal["explicit", "warn", "silent"]
 
 
 class Context:
@@ -21,16 +24,33 @@ class Context:
 
     With `asynchronous`, an op returns at once and runs later, in order. Its failure is raised where
     its result is used, or else by `synchronize`, which leaving the block calls.
+
+    `placement` says what becomes of an input that is not on its op's device: `explicit` refuses it,
+    and `warn` and `silent` copy it. With `soft_placement`, an op that has no kernel on its device
+    runs on the CPU.
     """
 
-    def __init__(self, *, asynchronous: bool = False, cpu_devices: int = 1) -> None:
+    def __init__(
+        self,
+        *,
+        asynchronous: bool = False,
+        cpu_devices: int = 1,
+        placement: Placement = "silent",
+        soft_placement: bool = False,
+    ) -> None:
         if not (isinstance(cpu_devices, int) and cpu_devices >= 1):
             raise InvalidArgument(f"cpu_devices must be 1 or more, not {cpu_devices!r}")
+        if placement not in get_args(Placement):
+            raise InvalidArgument(f"placement must be explicit, warn or silent, not {placement!r}")
+        self._placement = placement
+        self._soft_placement = soft_placement
         self._worker = Worker() if asynchronous else None
+        self._is_plain = not asynchronous and placement == "silent"
         self._devices: dict[str, Device] = {d.name: d for d in map(cpu, range(cpu_devices))}
 
     def devices(self) -> list[str]:
-        """Return the full names of the devices."""
+        """Return the full names of the devices. This imports the installed device plugins."""
+        self._adopt(available_devices())
         return list(self._devices)
 
     def add_device(self, device: Device) -> str:
@@ -50,7 +70,20 @@ class Context:
     def _find(self, name: str) -> Device:
         if device := self._devices.get(full_name(name)):
             return device
-        raise NotFound(f"there is no device {name}; the context has {', '.join(self._devices)}")
+        kind, why = local_kind(name), ""
+        if kind and kind != "CPU":
+            try:
+                self._adopt(devices_of(kind))
+            except NotFound as error:
+                why = f": {error.message}"
+            if device := self._devices.get(full_name(name)):
+                return device
+        present = ", ".join(self._devices)
+        raise NotFound(f"there is no device {name}{why}; the context has {present}")
+
+    def _adopt(self, devices: list[Device]) -> None:
+        for device in devices:
+            self._devices.setdefault(device.name, device)
 
     def __enter__(self) -> Self:
         scopes.outer_contexts.append(scopes.context)

@@ -6,7 +6,7 @@ import contextvars
 import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from modfs.runtime import capsules
 from modfs.runtime.specs import Array, Spec
 
 if TYPE_CHECKING:
+    from modfs.checkpoint import Host
     from modfs.runtime.op import Op
 
 _NAME = re.compile(
@@ -36,6 +37,15 @@ def full_name(name: str) -> str:
     return f"/job:{job}/task:{task}/device:{kind}:{int(match['index'])}"
 
 
+def local_kind(name: str) -> str | None:
+    """Return the kind of a device of this process, such as `GPU`, and None for any other name."""
+    try:
+        task, _, device = full_name(name).partition("/device:")
+    except InvalidArgument:
+        return None
+    return device.partition(":")[0] if task == "/job:localhost/task:0" else None
+
+
 class Device(ABC):
     """Somewhere that data lives and ops run. What the data is, only the device knows."""
 
@@ -44,6 +54,11 @@ class Device(ABC):
     """Its data has `dtype`, `shape` and `base`, as NumPy's has, and its kernels take `out=`."""
     dlpack_device = capsules.HOST
     """DLPack's kind and index. With another, override `to_dlpack` and `from_dlpack`."""
+
+    @classmethod
+    def discover(cls) -> Iterable[Device]:
+        """For a plugin's class: return the devices that are present, or raise why none is."""
+        raise Unimplemented(f"{cls.__name__} does not discover devices")
 
     @abstractmethod
     def put(self, array: Array) -> Any:
@@ -67,6 +82,13 @@ class Device(ABC):
     def receive(self, source: Device, data: Any) -> Any:
         """Copy another device's data here. Override this where it need not cross the host."""
         return self.put(np.array(source.get(data)))
+
+    def host(self) -> Host | None:
+        """Return the other process that holds the data, if any, to write and read checkpoints.
+
+        Its handles are this device's data.
+        """
+        return None
 
     def to_dlpack(
         self, data: Any, *, stream: Any, max_version: tuple[int, int] | None, copy: bool | None

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from modfs.errors import InvalidArgument
-from modfs.runtime.buffers import Buffer, compute
+from modfs.runtime import policy
+from modfs.runtime.buffers import Buffer, Operand, compute
 from modfs.runtime.context import scopes
-from modfs.runtime.devices import Device, cpu
+from modfs.runtime.devices import CPU, Device, cpu
 from modfs.runtime.op import OPS, Op
 from modfs.runtime.specs import DType, Spec, is_floating
 from modfs.runtime.tensors import Tensor, Variable, tensor_on
@@ -27,12 +28,15 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
         buffers.append(value._buffer)
         specs.append(value.spec)
     now = scopes.__dict__  # Each look at a thread-local has to find the thread.
-    is_scoped = now["graph"] is not None or now["tapes"] or now["device"] or now["context"]._worker
+    is_scoped = now["graph"] is not None or now["tapes"] or now["device"]
     if is_scoped or op.expand or op.variable or op.constants or not buffers:
         return _apply_in_full(op, inputs, attrs)
+    first = buffers[0]
+    if type(first.device) is not CPU or type(first) is Operand or not now["context"]._is_plain:
+        return _execute(op, inputs, attrs, None)
     # The commonest case, in which a small op's cost is that of these lines.
     spec = op.infer(tuple(specs), attrs)
-    result = Buffer(buffers[0].device, spec if spec.value is None else Spec(*spec[:2]))
+    result = Buffer(first.device, spec if spec.value is None else Spec(*spec[:2]))
     compute(op, buffers, attrs, result, False)
     return Tensor(result)
 
@@ -74,14 +78,31 @@ def _execute(
     elif scopes.device:
         device = scopes.context._find(scopes.device)
     else:
-        device = buffers[0].device if buffers else cpu(0)
+        device = policy.default_device(buffers)
+    policy.check_inputs(op, buffers, attrs, device)
+    if not device.supports(op):
+        device = policy.fallback(op, buffers, attrs, device)
+        if replaces:  # A variable keeps its device, so the result goes back there.
+            on_host = _start(op, inputs, attrs, Buffer(device, Spec(*spec[:2])), None)
+            return _execute(OPS[policy.COPY], [on_host], {}, replaces)
     result = Buffer(device, spec if spec.value is None else Spec(spec.dtype, spec.shape))
-    handle = Tensor(result)  # Before the job can run, or it would take the result for unwanted.
+    if has_moved or scopes.context._worker:
+        return _start(op, inputs, attrs, result, replaces)
+    compute(op, buffers, attrs, result, False)
+    return Tensor(result)
 
+
+def _start(
+    op: Op,
+    inputs: Sequence[Tensor],
+    attrs: Mapping[str, Any],
+    result: Buffer,
+    replaces: Buffer | None,
+) -> Tensor:
+    """Run a kernel as a job, which holds its inputs and so may reuse one."""
+    buffers = [value._buffer for value in inputs]
+    handle = Tensor(result)  # Before the job can run, or it would take the result for unwanted.
     worker = scopes.context._worker
-    if worker is None and not has_moved:
-        compute(op, buffers, attrs, result, False)
-        return handle
     for buffer in buffers:
         if buffer.ready is None and buffer.failure:
             buffer.wait()  # It was given up, which is the caller's mistake, so say so now.
@@ -138,7 +159,9 @@ def _access(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Tensor:
         old = current._buffer
         if op.variable == "assign":
             (new,) = operands
-            if new._buffer.data is None or new._buffer.device is not old.device:
+            given = new._buffer
+            policy.check_inputs(op, [old, given], attrs, old.device)
+            if given.data is None or given.device is not old.device or type(given) is Operand:
                 new = _execute(OPS["Identity"], operands, {}, old)
             variable._tensor = Tensor(new._buffer)
             if new._moved:
@@ -172,7 +195,8 @@ def _as_values(op: Op, inputs: Sequence[Any]) -> list[Any]:
             is_empty = isinstance(value, list | tuple) and not value
             values.append(tensor_on(cpu(0), value, np.int64 if is_empty else None))
         else:
-            values.append(tensor_on(_home(known), value, _weak_dtype(value, like)))
+            made = tensor_on(_home(known), value, _weak_dtype(value, like))._buffer
+            values.append(Tensor(Operand(made.device, made.spec, made.data, made.owned)))
     return values
 
 

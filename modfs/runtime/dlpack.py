@@ -55,7 +55,8 @@ def _export(source: Any) -> Any:
 
 
 def _from_device(source: Any, place: tuple[int, int], copy: bool | None) -> Tensor:
-    for device in scopes.context._devices.values():
+    context = scopes.context
+    for device in map(context._find, context.devices()):
         if device.dlpack_device == place:
             data, spec = device.from_dlpack(source, copy=copy)
             return Tensor(Buffer(device, spec, data))
