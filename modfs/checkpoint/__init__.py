@@ -3,6 +3,7 @@
 from modfs.checkpoint.asynchronous import save_async
 from modfs.checkpoint.converting import convert
 from modfs.checkpoint.garbage import gc
+from modfs.checkpoint.hosts import Host
 from modfs.checkpoint.kinds import ArrayKind
 from modfs.checkpoint.loading import Summary, TensorInfo, Verification, inspect, load, verify
 from modfs.checkpoint.manager import Manager
@@ -12,6 +13,7 @@ from modfs.checkpoint.saving import save
 
 __all__ = [
     "ArrayKind",
+    "Host",
     "Manager",
     "PerRank",
     "Summary",

@@ -7,6 +7,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from modfs.checkpoint.background import Job
+from modfs.checkpoint.hosted_saving import leave_on_hosts
+from modfs.checkpoint.hosts import Hosted
 from modfs.checkpoint.saving import write
 from modfs.checkpoint.staging import staged_chunks
 from modfs.checkpoint.team import Team, team_for
@@ -46,8 +48,8 @@ def stage_then(
     job = Job(place)
 
     def stage() -> FlatState:
-        flat = flatten(state)
-        job.stage.fill(flat.tensors)
+        flat = leave_on_hosts(flatten(state), place, team)
+        job.stage.fill([piece for piece in flat.tensors if type(piece.data) is not Hosted])
         return flat
 
     try:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from modfs.checkpoint.hosts import Host
 from modfs.checkpoint.tensors import DTYPES, Array, Shape
 from modfs.errors import InvalidArgument, Unimplemented
 from modfs.registry.installed import entry_points
@@ -72,6 +73,21 @@ class ArrayKind(ABC):
     def assign(self, array: Any, values: Array) -> Any:
         """Return the array filled with fresh `values`, or else a new one that is placed like it."""
         return self.from_numpy(values, None)
+
+    def host(self, array: Any) -> Host | None:
+        """Return the other process that holds the array, if any, to write and read it there.
+
+        A kind that returns one overrides `to_handle` and `assign_handle` too.
+        """
+        return None
+
+    def to_handle(self, array: Any) -> Any:
+        """Return the host's handle to the contents as they are now, which must never change."""
+        raise NotImplementedError
+
+    def assign_handle(self, array: Any, handle: Any) -> Any:
+        """Do as `assign` does, with values that are on the array's host already."""
+        raise NotImplementedError
 
 
 class NumPyKind(ArrayKind):

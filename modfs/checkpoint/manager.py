@@ -12,6 +12,7 @@ from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
 from modfs.checkpoint.asynchronous import stage_then
 from modfs.checkpoint.background import wait_for_earlier_saves
+from modfs.checkpoint.hosted_saving import leave_on_hosts
 from modfs.checkpoint.loading import load, verify
 from modfs.checkpoint.restoring import restore
 from modfs.checkpoint.retention import Retention, whole_number
@@ -96,6 +97,7 @@ class Manager:
         self.wait()
         new = self._agree_on(step, metric, rewind)
         flat = self._team.together(lambda: flatten(state))
+        flat = leave_on_hosts(flat, self._root, self._team)
         self._commit(new, rewind, flat, array_chunks, progress, self._team)
 
     def save_async(

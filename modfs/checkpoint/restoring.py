@@ -49,7 +49,7 @@ def restore(
         plan = check(source)
         has_begun = True
         try:
-            plan.reads.run(source, progress)
+            plan.reads.run(source, location, verify, progress)
         except MemoryError as error:
             raise ResourceExhausted(f"out of memory: {error}", location.uri) from None
         return plan, source.save_id

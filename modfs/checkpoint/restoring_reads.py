@@ -6,9 +6,11 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from modfs.checkpoint.delivery import Delivery, deliver
+from modfs.checkpoint.hosted_reads import HostedRead, hosts_can_read, read_on_hosts
 from modfs.checkpoint.kinds import ArrayKind, kind_named
 from modfs.checkpoint.sources import Source, Target
 from modfs.checkpoint.tensors import Array, Box, StoredTensor
+from modfs.files.location import Location
 from modfs.files.progress import Meter, Progress
 
 
@@ -19,12 +21,14 @@ class Reads:
         self._direct: list[Target] = []
         self._overwritten: list[tuple[ArrayKind, Any]] = []
         self._deliveries: list[Delivery] = []
+        self._hosted: list[HostedRead] = []
         self._origins: dict[Hashable, StoredTensor] = {}
         self._fresh: dict[StoredTensor, Any] = {}
 
     @property
     def tensors(self) -> list[StoredTensor]:
         wanted = [each.tensor for each in self._direct] + [d.tensor for d in self._deliveries]
+        wanted += [each.delivery.tensor for each in self._hosted]
         return list(dict.fromkeys(wanted))
 
     def origin(self, kind: ArrayKind, array: Any) -> StoredTensor | None:
@@ -50,8 +54,15 @@ class Reads:
             if (assigned := kind.assign(local, values)) is not local:
                 outcome[0] = assigned
 
-        box = None if offsets is None else Box(offsets, tuple(local.shape))
-        self._deliveries.append(Delivery(tensor, take, box))
+        def take_handle(handle: Any) -> None:
+            outcome[0] = kind.assign_handle(array, handle)
+
+        if offsets is not None:
+            self._deliveries.append(Delivery(tensor, take, Box(offsets, tuple(local.shape))))
+        elif (host := kind.host(array)) is not None:
+            self._hosted.append(HostedRead(host, take_handle, Delivery(tensor, take)))
+        else:
+            self._deliveries.append(Delivery(tensor, take))
         return outcome.pop
 
     def add_fresh(self, tensor: StoredTensor) -> None:
@@ -68,14 +79,21 @@ class Reads:
     def fresh(self, tensor: StoredTensor) -> Any:
         return self._fresh[tensor]
 
-    def run(self, source: Source, progress: Progress | None) -> None:
+    def run(
+        self, source: Source, location: Location, verify: bool, progress: Progress | None
+    ) -> None:
+        everything = self._deliveries + [each.delivery for each in self._hosted]
         total = sum(target.out.nbytes for target in self._direct if target.out is not None)
-        total += sum(delivery.spec.nbytes for delivery in self._deliveries)
+        total += sum(delivery.spec.nbytes for delivery in everything)
         for kind, array in self._overwritten:  # First, since a failed read changes them too.
             kind.mark_changed(array)
         with Meter(progress, total) as meter:
             source.read(self._direct, meter)
-            deliver(source, self._deliveries, meter)
+            if self._hosted and hosts_can_read(source, location):
+                deliver(source, self._deliveries, meter)
+                read_on_hosts(source, location, self._hosted, verify, meter)
+            else:
+                deliver(source, everything, meter)
 
 
 def _tie(kind: ArrayKind, array: Any) -> Hashable:

@@ -7,6 +7,8 @@ from typing import Any
 from modfs.checkpoint import index
 from modfs.checkpoint.background import wait_for_earlier_saves
 from modfs.checkpoint.commit import Transaction
+from modfs.checkpoint.hosted_saving import leave_on_hosts, write_with_hosts
+from modfs.checkpoint.hosts import Hosted
 from modfs.checkpoint.shard_writer import Feed, array_chunks, plan_shards, write_shards
 from modfs.checkpoint.team import ALONE, Team, team_for
 from modfs.checkpoint.team_saving import write_together
@@ -34,6 +36,7 @@ def save(
     """
     team = team_for(group)
     directory, flat = team.together(lambda: (locate(uri), flatten(state)))
+    flat = leave_on_hosts(flat, directory, team)
     write(directory, flat, array_chunks, threads_for(directory), overwrite, progress, team)
 
 
@@ -56,6 +59,9 @@ def write(
             "group=, or save its full_tensor()",
             directory.uri,
         )
+    if any(type(piece.data) is Hosted for piece in state.tensors):
+        write_with_hosts(directory, state, feed, threads, overwrite, progress)
+        return
     specs = [tensor.spec for tensor in state.tensors]
     plan = plan_shards(state.tensors, threads)
     with Transaction(directory, overwrite=overwrite) as transaction:

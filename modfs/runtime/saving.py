@@ -9,6 +9,7 @@ import numpy as np
 
 from modfs import checkpoint
 from modfs.errors import InvalidArgument
+from modfs.runtime.buffers import Buffer
 from modfs.runtime.context import scopes
 from modfs.runtime.devices import CPU, Device, cpu
 from modfs.runtime.op import Op, define
@@ -56,6 +57,21 @@ class RuntimeKind(checkpoint.ArrayKind):
             return _take(values, array._buffer.device)
         with array._lock:
             array._tensor = _take(values, array._tensor._buffer.device)
+        return array
+
+    def host(self, array: Tensor | Variable) -> checkpoint.Host | None:
+        return array._snapshot()._buffer.device.host()
+
+    def to_handle(self, array: Tensor | Variable) -> Any:
+        held = array._snapshot()
+        return held._buffer.share()
+
+    def assign_handle(self, array: Tensor | Variable, handle: Any) -> Tensor | Variable:
+        value = Tensor(Buffer(array._snapshot()._buffer.device, array.spec, handle))
+        if isinstance(array, Tensor):
+            return value
+        with array._lock:
+            array._tensor = value
         return array
 
 
