@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
-from modfs.errors import AlreadyExists, Error, InvalidArgument, NotFound
+from modfs.errors import AlreadyExists, Error, InvalidArgument, NotFound, Unavailable
 from modfs.runtime.device_plugins import available_devices, devices_of
 from modfs.runtime.devices import Device, cpu, full_name, local_kind
 from modfs.runtime.worker import Worker
@@ -47,6 +47,7 @@ class Context:
         self._worker = Worker() if asynchronous else None
         self._is_plain = not asynchronous and placement == "silent"
         self._devices: dict[str, Device] = {d.name: d for d in map(cpu, range(cpu_devices))}
+        self._removed: set[str] = set()
 
     def devices(self) -> list[str]:
         """Return the full names of the devices. This imports the installed device plugins."""
@@ -60,6 +61,12 @@ class Context:
             raise AlreadyExists(f"the context has a device named {name} already")
         return name
 
+    def remove_device(self, name: str) -> None:
+        """Take away a device that was added. Naming it afterwards raises `Unavailable`."""
+        name = self._find(name).name
+        self._removed.add(name)
+        del self._devices[name]
+
     def synchronize(self) -> None:
         """Wait for every op, and raise the first failure that no use of a result has raised."""
         if self._worker:
@@ -70,6 +77,8 @@ class Context:
     def _find(self, name: str) -> Device:
         if device := self._devices.get(full_name(name)):
             return device
+        if full_name(name) in self._removed:
+            raise Unavailable(f"{full_name(name)} is unavailable: it was removed from the context")
         kind, why = local_kind(name), ""
         if kind and kind != "CPU":
             try:
