@@ -1,0 +1,97 @@
+"""What runs on the workers."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from distributed import Worker, get_worker
+from distributed.worker import get_data_from_worker
+
+from modfs import runtime as rt
+from modfs.errors import Unavailable, Unimplemented
+from modfs.files.travel import Setup
+from modfs.runtime.libraries import library_sources
+from modfs.runtime.op import OPS
+
+_setup_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Where a value is.
+
+    The scheduler does not see through this as it does through a future. So it remembers no chain
+    of dependencies, which would grow with each step of training, and has no way to recompute.
+    """
+
+    address: str
+    key: Any
+
+    def resolve(self) -> Any:
+        worker = get_worker()
+        try:
+            if worker.address == self.address:
+                return worker.data[self.key]
+            request = get_data_from_worker(worker.rpc, [self.key], self.address)
+            while True:
+                reply: Any = asyncio.run_coroutine_threadsafe(
+                    request,
+                    worker.loop.asyncio_loop,  # type: ignore[attr-defined]
+                ).result()
+                if reply["status"] != "busy":
+                    return reply["data"][self.key]
+                request = get_data_from_worker(worker.rpc, [self.key], self.address)
+        except (KeyError, OSError) as error:
+            raise Unavailable(f"a value on the worker at {self.address} is lost") from error
+
+
+class Call:
+    """A function, the one process that may run it, and the set-up that it needs there."""
+
+    def __init__(self, function: Callable[..., Any], worker_id: str) -> None:
+        self.function = function
+        self.worker_id = worker_id
+        self.setup = Setup.capture()
+        self.libraries = library_sources()
+
+    def __call__(self, *args: Any) -> Any:
+        worker = get_worker()
+        if worker.id != self.worker_id:  # A nanny can start another at the same address.
+            raise Unavailable(f"the worker at {worker.address} was restarted, and lost its values")
+        with _setup_lock:
+            self.setup.apply()
+            for source in self.libraries:
+                rt.load_library(source)
+        return self.function(*replace(args, Reference, Reference.resolve))
+
+
+def replace(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Change each instance of `kind`, however deep it is in plain lists, tuples and dicts."""
+    if isinstance(value, kind):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)(replace(item, kind, change) for item in value)
+    if type(value) is dict:
+        return {key: replace(item, kind, change) for key, item in value.items()}
+    return value
+
+
+def run_op(name: str, attrs: Mapping[str, Any], *inputs: Any) -> Any:
+    op = OPS.get(name)
+    if op is None or op.kernel is None:
+        raise Unimplemented(f"the worker has no op {name}; load its library with rt.load_library")
+    with np.errstate(all="ignore"):
+        return np.asarray(op.kernel(np, *inputs, **attrs))
+
+
+def keep(array: Any) -> Any:
+    return array
+
+
+def identify(dask_worker: Worker) -> str:
+    return str(dask_worker.id)
