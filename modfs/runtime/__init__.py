@@ -62,6 +62,7 @@ from modfs.runtime.ops.shapes import (
     transpose,
     zeros_like,
 )
+from modfs.runtime.parallel import ParallelDevice
 from modfs.runtime.saving import restore, save
 from modfs.runtime.session import Session
 from modfs.runtime.specs import Spec
@@ -77,6 +78,7 @@ __all__ = [
     "Graph",
     "Node",
     "Op",
+    "ParallelDevice",
     "Session",
     "Spec",
     "Symbol",

@@ -6,7 +6,7 @@ import contextvars
 import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -59,6 +59,8 @@ class Device(ABC):
     def discover(cls) -> Iterable[Device]:
         """For a plugin's class: return the devices that are present, or raise why none is."""
         raise Unimplemented(f"{cls.__name__} does not discover devices")
+    route_gradient: Callable[[Any, Any], Any] | None = None
+    """`(grad, value)` takes a gradient to its value's device, if a plain copy would be wrong."""
 
     @abstractmethod
     def put(self, array: Array) -> Any:
@@ -89,6 +91,10 @@ class Device(ABC):
         Its handles are this device's data.
         """
         return None
+
+    def show(self, data: Any) -> str:
+        """Return data as text, for a tensor's `repr`."""
+        return str(self.get(data))
 
     def to_dlpack(
         self, data: Any, *, stream: Any, max_version: tuple[int, int] | None, copy: bool | None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
 
@@ -77,7 +77,11 @@ class Tape:
         keys = [source._key for source in _listed(sources, "a source")]
 
         graph = next((value.node.graph for value in targets if isinstance(value, Symbol)), None)
-        with graph if graph is not None and scopes.graph is None else nullcontext():
+        with (
+            graph if graph is not None and scopes.graph is None else nullcontext(),
+            # The caller's device could replicate a gradient, which would then count many times.
+            device(None) if _any_route() else nullcontext(),
+        ):
             backward = _Backward(self._steps, self._watched.intersection(keys))
             for value, weight in zip(targets, weights, strict=True):
                 backward.seed(value, weight)
@@ -130,6 +134,8 @@ class _Backward:
             if not target.spec.admits(weight.spec):
                 raise InvalidArgument(f"the output gradient is {weight.spec}, not {target.spec}")
             weight = weight.read() if isinstance(weight, Variable) else weight
+            if type(weight) is type(target) is Tensor and weight.device != target.device:
+                weight = weight.to(target.device)
         if target._key in self._needed:
             self._add(target._key, OPS["OnesLike"](target) if weight is None else weight._alias())
 
@@ -183,9 +189,17 @@ def _fitted(grad: Any, value: Value, step: _Step) -> Value:
         given = grad.spec if isinstance(grad, Value) else type(grad).__name__
         raise step.refusal(f"its gradient gave {given} for the input {value.spec}", Internal)
     if type(grad) is Tensor and type(value) is Tensor and grad.device != value.device:
-        grad = grad.to(value.device)
+        route = grad._buffer.device.route_gradient or value._buffer.device.route_gradient
+        grad = route(grad, value) if route else grad.to(value.device)
+    elif isinstance(grad, Symbol) and isinstance(value, Symbol) and (route := _any_route()):
+        grad = route(grad, value)  # Where either will be is known only when the graph runs.
     fitted: Value = grad._alias()
     return fitted
+
+
+def _any_route() -> Callable[[Any, Any], Any] | None:
+    routes = (known.route_gradient for known in scopes.context._devices.values())
+    return next(filter(None, routes), None)
 
 
 def _is_complex(value: Value) -> bool:

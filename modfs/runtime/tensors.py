@@ -91,7 +91,7 @@ class Tensor(Concrete):
 
     def __repr__(self) -> str:
         buffer = self._buffer
-        contents = "" if buffer.data is None else f": {buffer.device.get(buffer.data)}"
+        contents = "" if buffer.data is None else f": {buffer.device.show(buffer.data)}"
         return f"<Tensor {self.spec} on {self.device}{contents}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
