@@ -6,6 +6,7 @@ import uuid
 import pytest
 
 import modfs
+from modfs.registry import options, plugins
 from modfs_gcs.server import Server
 
 
@@ -17,6 +18,17 @@ def gcs_server():
         for name in [name for name in os.environ if name.startswith("MODFS_GS_")]:
             patch.delenv(name)
         yield server
+
+
+@pytest.fixture(scope="module", autouse=True)
+def plugins_stay_in_their_module():
+    """Plugins loaded by hand travel to child processes, which later modules must not be sent."""
+    loaded, schemes = list(plugins.loaded_by_hand), set(modfs.schemes())
+    yield
+    plugins.loaded_by_hand[:] = loaded
+    added = set(modfs.schemes()) - schemes
+    for key in [key for key in options.configured if key[0].partition("+")[0] in added]:
+        del options.configured[key]
 
 
 @pytest.fixture
