@@ -38,7 +38,7 @@ class Mirror(Device):
         for device, other in zip(self.devices[1:], others, strict=True):
             if other is not first and other.tobytes() != first.tobytes():
                 raise FailedPrecondition(
-                    f"this {Spec(first.dtype, first.shape)} on {self.name} has no single value, since "
+                    f"a tensor on {self.name} has no single value, since "
                     f"{self.devices[0].name} and {device.name} differ; unpack or all-reduce it"
                 )
         return first

@@ -5,7 +5,7 @@ import pytest
 
 from modfs import checkpoint
 from modfs import runtime as rt
-from modfs.errors import FailedPrecondition, InvalidArgument, NotFound
+from modfs.errors import FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
 
 CPUS = ["/cpu:0", "/cpu:1"]
 eager_and_traced = pytest.mark.parametrize("wrap", [lambda f: f, rt.function], ids=["eager", "fn"])
@@ -162,3 +162,38 @@ def test_bad_arguments_are_named(context, parallel):
     }.items():
         with pytest.raises(InvalidArgument, match=reason):
             call()
+
+
+def test_update_that_fails_on_one_component_changes_none(context):
+    class Full(rt.Device):
+        name = "/full:0"
+        put = get = staticmethod(lambda data: data)
+
+        def execute(self, op, inputs, attrs):
+            raise MemoryError("no room")
+
+    parallel = rt.ParallelDevice(context, ["/cpu:0", context.add_device(Full())])
+    with rt.device(parallel.name):
+        w = rt.Variable([1.0])
+    with pytest.raises(ResourceExhausted, match=r"no room .*FULL:0"):
+        w.assign_add([1.0]).numpy()
+    assert w.numpy().tolist() == [1]
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean", "max"])
+def test_gradients_need_no_implicit_copy(reduction):
+    with rt.Context(cpu_devices=2, placement="explicit") as context:
+        parallel = rt.ParallelDevice(context, CPUS)
+        w = rt.Variable(2.0)
+        with rt.Tape() as tape:
+            y = parallel.all_reduce(w.to(parallel.name) * parallel.pack([1.0, 3.0]), reduction)
+            loss = parallel.unpack(y)[1]
+        assert float(tape.gradient(loss, w)) == {"sum": 4, "mean": 2, "max": 3}[reduction]
+
+
+def test_stored_graph_keeps_its_parallel_ops(parallel, tmp_path):
+    with rt.Graph() as graph:
+        x = graph.placeholder("float32", [], name="x")
+        graph.name(parallel.all_reduce(parallel.pack([x, x * 2])), "total")
+    graph.save(tmp_path / "graph")
+    assert float(rt.Session(rt.Graph.load(tmp_path / "graph")).run("total", {"x": 1.0})) == 3
