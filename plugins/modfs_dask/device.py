@@ -13,8 +13,9 @@ from distributed import Client, Future, KilledWorker
 
 from modfs import runtime as rt
 from modfs.errors import Error, Internal, Unavailable
+from modfs.runtime.pieces import Piece
 from modfs.runtime.specs import Array
-from modfs_dask import tasks
+from modfs_dask import pieces, tasks
 
 _POLL_SECONDS = 0.25
 # The scheduler keeps a task's arguments for as long as its result lives.
@@ -108,8 +109,18 @@ class RemoteDevice(rt.Device):
     def execute(self, op: rt.Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> RemoteData:
         return self.submit(tasks.run_op, op.name, dict(attrs), *inputs).wait()
 
+    def execute_piece(
+        self, piece: Piece, inputs: Sequence[tuple[rt.Device, Any]]
+    ) -> list[RemoteData]:
+        reached = [data if self._reaches(at) else self.receive(at, data) for at, data in inputs]
+        return pieces.send(self, piece, reached)
+
+    def _reaches(self, source: rt.Device) -> bool:
+        """Whether a task on this worker can read that device's data for itself."""
+        return isinstance(source, RemoteDevice) and _scheduler(source) == _scheduler(self)
+
     def receive(self, source: rt.Device, data: Any) -> Any:
-        if isinstance(source, RemoteDevice) and _scheduler(source) == _scheduler(self):
+        if self._reaches(source):
             return self.submit(tasks.keep, data).wait()
         return super().receive(source, data)
 
