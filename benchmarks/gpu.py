@@ -1,25 +1,50 @@
-"""Saving CUDA tensors without a stall, and loading to the GPU. Skipped where there is none."""
+"""A matmul on the GPU, saving from it without a stall, and loading to it. Skipped without one."""
 
 import shutil
 
+import numpy as np
 import safetensors.torch
 import torch
 
+import modfs.runtime as rt
 from benchmarks.harness import MIB, Action, Bench
 from modfs import checkpoint
+from modfs_cuda import GPU
 
 TENSORS, TENSOR_SIZE = 64, 64 * MIB
 TOTAL = TENSORS * TENSOR_SIZE
 DEVICE = "cuda:0"
+SIDE = 4096
 
 
 def run(bench: Bench) -> None:
+    _matmul(bench)
     if reason := _why_not():
         bench.heading(f"GPU targets: skipped, because {reason}")
         return
     state = {f"layers.{n}": torch.randn(TENSOR_SIZE // 4, device=DEVICE) for n in range(TENSORS)}
     _stall(bench, state)
     _load(bench, state)
+
+
+def _matmul(bench: Bench) -> None:
+    title = f"A {SIDE}-square float32 matmul on the GPU"
+    if not GPU.discover():
+        bench.heading(f"{title}: skipped, because CuPy or a CUDA device is missing")
+        return
+    import cupy
+
+    host = np.random.default_rng(0).standard_normal((SIDE, SIDE), np.float32)
+    theirs = cupy.asarray(host)
+    with rt.device("/gpu:0"):
+        ours = rt.tensor(host)
+    np.testing.assert_allclose((ours @ ours).numpy(), (theirs @ theirs).get(), atol=1e-2)
+    wait = cupy.cuda.Device(0).synchronize
+    bench.compare(
+        title,
+        {"CuPy": lambda: (theirs @ theirs, wait()), "modfs": lambda: (ours @ ours, wait())},
+        at_most={"CuPy": 1.1},
+    )
 
 
 def _why_not() -> str | None:

@@ -114,14 +114,24 @@ def header_of(capsule: Any) -> Header:
     raise InvalidArgument(f"a capsule named {name!r} is not DLPack's")
 
 
+def dtype_of(capsule: Any) -> DType:
+    header = header_of(capsule)
+    dtype = _DTYPE_OF.get((header.code, header.bits, header.lanes))
+    if dtype is None:
+        kind = f"code {header.code}, {header.bits} bits and {header.lanes} lanes"
+        raise InvalidArgument(f"no dtype has the DLPack {kind}")
+    return dtype
+
+
+def retype(capsule: Any, dtype: DType) -> None:
+    """Make a capsule say that it holds another dtype of the same width."""
+    header_of(capsule).code = _CODE_OF[dtype]
+
+
 def unpack(capsule: Any) -> Array:
     """Consume a capsule. If this raises, the capsule is as it was."""
-    header = header_of(capsule)
+    header, dtype = header_of(capsule), dtype_of(capsule)
     code = header.code
-    dtype = _DTYPE_OF.get((code, header.bits, header.lanes))
-    if dtype is None:
-        kind = f"code {code}, {header.bits} bits and {header.lanes} lanes"
-        raise InvalidArgument(f"no dtype has the DLPack {kind}")
     header.code = _CODE_OF[_carrier(dtype)]
     try:
         producer: Any = SimpleNamespace(__dlpack__=lambda **_: capsule)

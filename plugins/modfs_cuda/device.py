@@ -1,0 +1,194 @@
+"""One GPU. All its work goes on CUDA's legacy default stream, so it is ordered across threads."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from modfs.errors import InvalidArgument
+from modfs.runtime import Device, Op, Spec, capsules
+from modfs.runtime.devices import cpu, full_name
+from modfs.runtime.specs import Array, DType
+
+_log = logging.getLogger(__name__)
+
+_DLPACK_CUDA, _DLPACK_LEGACY_STREAM = 2, 1
+_STAGING_BYTES = 32 << 20
+_PASS_THROUGH = frozenset({"Identity", "StopGradient"})
+
+
+@dataclass(frozen=True, eq=False)
+class _Bits:
+    """bfloat16 or float8 data, held as unsigned integers of the same width."""
+
+    array: Any
+    dtype: DType
+
+    @property
+    def shape(self) -> Any:
+        return self.array.shape
+
+    @property
+    def base(self) -> Any:
+        return self.array.base
+
+
+def _carrier(dtype: DType) -> DType:
+    """Return the dtype in which CuPy holds this one."""
+    return dtype if dtype.type.__module__ == "numpy" else np.dtype(f"u{dtype.itemsize}")
+
+
+def _wrapped(array: Any, dtype: DType) -> Any:
+    return array if array.dtype == dtype else _Bits(array, dtype)
+
+
+def _bare(data: Any) -> Any:
+    return data.array if isinstance(data, _Bits) else data
+
+
+class GPU(Device):
+    """A CUDA device, whose kernels are the op table's with CuPy in place of NumPy."""
+
+    abi_version = 1
+    holds_arrays = True
+
+    def __init__(self, index: int) -> None:
+        import cupy
+        import cupyx
+
+        self.name = full_name(f"/gpu:{index}")
+        self.dlpack_device = _DLPACK_CUDA, index
+        self._index = index
+        self._cupy = cupy
+        self._empty_pinned = cupyx.empty_pinned
+
+    @classmethod
+    def discover(cls) -> list[GPU]:
+        """Return the GPUs, of which there are none without CuPy or a driver."""
+        try:
+            import cupy
+
+            count = cupy.cuda.runtime.getDeviceCount()
+        except (ImportError, RuntimeError) as error:
+            _log.debug("no GPU can be used: %s", error)
+            return []
+        return [cls(index) for index in range(count)]
+
+    def put(self, array: Array) -> Any:
+        carrier = _carrier(array.dtype)
+        source = np.ascontiguousarray(array).reshape(-1).view(carrier)
+        step = _STAGING_BYTES // carrier.itemsize
+        with self._current() as stream:
+            result = self._cupy.empty(array.shape, carrier)
+            for start in range(0, source.size, step):
+                piece = source[start : start + step]
+                staged = self._empty_pinned(piece.shape, carrier)
+                staged[...] = piece
+                result.reshape(-1)[start : start + step].set(staged)
+                stream.synchronize()  # The pinned block is about to return to its pool.
+        return _wrapped(result, array.dtype)
+
+    def get(self, data: Any) -> Array:
+        array = _bare(data)
+        if not array.size:
+            return np.empty(data.shape, data.dtype)
+        with self._current():
+            host: Array = array.get(out=self._empty_pinned(array.shape, array.dtype))
+        return host.view(data.dtype)
+
+    def execute(self, op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+        assert op.kernel is not None
+        if op.name in _PASS_THROUGH:
+            return inputs[0]
+        if _needs_host(op, inputs, attrs):
+            attrs = {name: value for name, value in attrs.items() if name != "out"}
+            return self.put(cpu(0).execute(op, [self.get(data) for data in inputs], attrs))
+        with self._current():
+            if op.name in ("Gather", "ScatterLike"):
+                indexed = inputs[0] if op.name == "Gather" else inputs[2]
+                _check_indices(inputs[1], indexed.shape[attrs.get("axis", 0)])
+            return self._cupy.asarray(op.kernel(self._cupy, *inputs, **attrs))
+
+    def synchronize(self) -> None:
+        with self._current() as stream:
+            stream.synchronize()
+
+    def to_dlpack(
+        self, data: Any, *, stream: Any, max_version: tuple[int, int] | None, copy: bool | None
+    ) -> Any:
+        array = _bare(data)
+        if copy is False and not array.flags.c_contiguous:
+            raise BufferError("this tensor is not compact and row-major, so it needs a copy")
+        with self._current():
+            lent = array.copy() if copy or not array.flags.c_contiguous else array.view()
+            # CuPy has the consumer's stream wait for the current one, which is ours.
+            capsule = lent.__dlpack__(stream=stream, max_version=max_version)
+        capsules.retype(capsule, data.dtype)
+        self._drain_on_release(lent)
+        return capsule
+
+    def from_dlpack(self, source: Any, *, copy: bool | None) -> tuple[Any, Spec]:
+        with self._current():
+            if capsules.is_capsule(source):
+                self._drain()  # A bare capsule does not say which stream fills it.
+                capsule = source
+            else:
+                capsule = _export(source)
+            dtype, is_compact = capsules.dtype_of(capsule), capsules.header_of(capsule).is_compact()
+            if copy is False and not is_compact:
+                raise InvalidArgument(
+                    "this tensor is not compact and row-major, so it cannot be imported with "
+                    "copy=False"
+                )
+            capsules.retype(capsule, _carrier(dtype))
+            borrowed = self._cupy.from_dlpack(capsule)
+            self._drain_on_release(borrowed)
+            array = borrowed.copy() if copy or not is_compact else borrowed
+        return _wrapped(array, dtype), Spec(dtype, array.shape)
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[Any]:
+        """Choose this GPU and its stream, whatever the caller's own CuPy code has chosen."""
+        with self._cupy.cuda.Device(self._index), self._cupy.cuda.Stream.null as stream:
+            yield stream
+
+    def _drain(self) -> None:
+        """Wait for every stream, other libraries' too."""
+        self._cupy.cuda.Device(self._index).synchronize()
+
+    def _drain_on_release(self, shared: Any) -> None:
+        """Keep shared memory from its allocator while the other side's stream may be reading it."""
+        weakref.finalize(shared, self._drain).atexit = False
+
+
+def _needs_host(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> bool:
+    """Whether CuPy lacks the kernel for these dtypes."""
+    if op.name == "ScatterLike" and inputs[0].dtype.kind != "f":
+        return True
+    if op.name == "Cast" and _carrier(attrs["dtype"]) != attrs["dtype"]:
+        return True
+    return any(isinstance(data, _Bits) for data in inputs)
+
+
+def _check_indices(indices: Any, size: int) -> None:
+    """Refuse what CuPy would wrap around. This waits for the GPU."""
+    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
+        if not -size <= index < size:
+            raise IndexError(f"index {index} is out of range for size {size}")
+
+
+def _export(source: Any) -> Any:
+    """Return a capsule whose producer has made our stream wait for its own."""
+    try:
+        try:
+            return source.__dlpack__(stream=_DLPACK_LEGACY_STREAM, max_version=capsules.VERSION)
+        except TypeError:  # It is older than versions.
+            return source.__dlpack__(stream=_DLPACK_LEGACY_STREAM)
+    except (BufferError, RuntimeError) as error:
+        raise InvalidArgument(f"this {type(source).__name__} was not exported: {error}") from error
