@@ -18,6 +18,7 @@ from modfs.runtime.specs import Array, Spec
 if TYPE_CHECKING:
     from modfs.checkpoint import Host
     from modfs.runtime.op import Op
+    from modfs.runtime.pieces import Piece
 
 _NAME = re.compile(
     r"(?:/job:(?P<job>\w+))?(?:/task:(?P<task>\d+))?/(?:device:)?(?P<kind>[a-z]\w*):(?P<index>\d+)",
@@ -54,13 +55,13 @@ class Device(ABC):
     """Its data has `dtype`, `shape` and `base`, as NumPy's has, and its kernels take `out=`."""
     dlpack_device = capsules.HOST
     """DLPack's kind and index. With another, override `to_dlpack` and `from_dlpack`."""
+    route_gradient: Callable[[Any, Any], Any] | None = None
+    """`(grad, value)` takes a gradient to its value's device, if a plain copy would be wrong."""
 
     @classmethod
     def discover(cls) -> Iterable[Device]:
         """For a plugin's class: return the devices that are present, or raise why none is."""
         raise Unimplemented(f"{cls.__name__} does not discover devices")
-    route_gradient: Callable[[Any, Any], Any] | None = None
-    """`(grad, value)` takes a gradient to its value's device, if a plain copy would be wrong."""
 
     @abstractmethod
     def put(self, array: Array) -> Any:
@@ -84,6 +85,14 @@ class Device(ABC):
     def receive(self, source: Device, data: Any) -> Any:
         """Copy another device's data here. Override this where it need not cross the host."""
         return self.put(np.array(source.get(data)))
+
+    def execute_piece(self, piece: Piece, inputs: Sequence[tuple[Device, Any]]) -> Sequence[Any]:
+        """Run many kernels of a function, and return the outputs. Override this if calls are dear.
+
+        Each input comes with the device that has it, which may be another: see `receive`.
+        """
+        here = [data if source is self else self.receive(source, data) for source, data in inputs]
+        return piece.run(here, self.put, self.execute)
 
     def host(self) -> Host | None:
         """Return the other process that holds the data, if any, to write and read checkpoints.
