@@ -19,6 +19,8 @@ GROUPS = [
     "gcs",
     "gcs_memory",
     "runtime",
+    "remote_checkpoint",
+    "devices",
 ]
 
 

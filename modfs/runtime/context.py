@@ -15,6 +15,7 @@ from modfs.runtime.worker import Worker
 
 if TYPE_CHECKING:
     from modfs.runtime.graph import Graph
+    from modfs.runtime.partition import Batch
 
 Placement = Literal["explicit", "warn", "silent"]
 
@@ -125,6 +126,7 @@ class Scopes(threading.local):
         self.outer_contexts: list[Context] = []
         self.device: str | None = None
         self.graph: Graph | None = None
+        self.batch: Batch | None = None
         self.variables_made = 0  # Tracing watches this.
         self.tapes: list[Any] = []
 
