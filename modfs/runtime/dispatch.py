@@ -14,7 +14,7 @@ from modfs.runtime.context import scopes
 from modfs.runtime.devices import CPU, Device, cpu
 from modfs.runtime.op import OPS, Op
 from modfs.runtime.specs import DType, Spec, is_floating
-from modfs.runtime.tensors import Tensor, Variable, tensor_on
+from modfs.runtime.tensors import Tensor, Variable, operand, tensor_on
 from modfs.runtime.values import Value
 from modfs.runtime.worker import Job
 
@@ -28,7 +28,7 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
         buffers.append(value._buffer)
         specs.append(value.spec)
     now = scopes.__dict__  # Each look at a thread-local has to find the thread.
-    is_scoped = now["graph"] is not None or now["tapes"] or now["device"]
+    is_scoped = now["graph"] is not None or now["tapes"] or now["device"] or now["batch"]
     if is_scoped or op.expand or op.variable or op.constants or not buffers:
         return _apply_in_full(op, inputs, attrs)
     first = buffers[0]
@@ -84,9 +84,9 @@ def _execute(
         device = policy.fallback(op, buffers, attrs, device)
         if replaces:  # A variable keeps its device, so the result goes back there.
             on_host = _start(op, inputs, attrs, Buffer(device, Spec(*spec[:2])), None)
-            return _execute(OPS[policy.COPY], [on_host], {}, replaces)
+            return _execute(OPS["Identity"], [on_host], {}, replaces)
     result = Buffer(device, spec if spec.value is None else Spec(spec.dtype, spec.shape))
-    if has_moved or scopes.context._worker:
+    if has_moved or scopes.context._worker or scopes.batch:
         return _start(op, inputs, attrs, result, replaces)
     compute(op, buffers, attrs, result, False)
     return Tensor(result)
@@ -102,7 +102,8 @@ def _start(
     """Run a kernel as a job, which holds its inputs and so may reuse one."""
     buffers = [value._buffer for value in inputs]
     handle = Tensor(result)  # Before the job can run, or it would take the result for unwanted.
-    worker = scopes.context._worker
+    batch = scopes.batch
+    worker = batch if batch and batch.takes(op, result.device) else scopes.context._worker
     for buffer in buffers:
         if buffer.ready is None and buffer.failure:
             buffer.wait()  # It was given up, which is the caller's mistake, so say so now.
@@ -195,8 +196,7 @@ def _as_values(op: Op, inputs: Sequence[Any]) -> list[Any]:
             is_empty = isinstance(value, list | tuple) and not value
             values.append(tensor_on(cpu(0), value, np.int64 if is_empty else None))
         else:
-            made = tensor_on(_home(known), value, _weak_dtype(value, like))._buffer
-            values.append(Tensor(Operand(made.device, made.spec, made.data, made.owned)))
+            values.append(operand(tensor_on(_home(known), value, _weak_dtype(value, like))))
     return values
 
 

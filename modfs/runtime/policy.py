@@ -13,8 +13,8 @@ from modfs.runtime.context import scopes
 from modfs.runtime.devices import Device, cpu
 from modfs.runtime.op import Op
 
-COPY = "Identity"
-"""The op that `to` runs. It is how a copy is asked for, so no policy stops or diverts it."""
+# These are how a copy is asked for, so no policy stops or diverts them.
+_COPIES = frozenset({"Identity", "CopyLike"})
 
 
 def default_device(inputs: Sequence[Buffer]) -> Device:
@@ -30,7 +30,7 @@ def check_inputs(
 ) -> None:
     """Refuse, or warn of, the inputs that would have to be copied to `device`."""
     placement = scopes.context._placement
-    if placement == "silent" or op.name == COPY:
+    if placement == "silent" or op.name in _COPIES:
         return
     for position, buffer in enumerate(inputs):
         if buffer.device is not device and type(buffer) is not Operand:
@@ -44,7 +44,7 @@ def check_inputs(
 def fallback(op: Op, inputs: Sequence[Buffer], attrs: Mapping[str, Any], device: Device) -> Device:
     """Return where to run an op for which `device` has no kernel, or refuse it."""
     reason = f"{device.name} has no kernel for it"
-    if op.name != COPY:
+    if op.name not in _COPIES:
         if scopes.context._soft_placement:
             return cpu(0)
         reason += "; run it on another device, or use rt.Context(soft_placement=True)"

@@ -11,7 +11,7 @@ from modfs.runtime.context import device, scopes
 from modfs.runtime.graph import Symbol
 from modfs.runtime.op import OPS, Op
 from modfs.runtime.specs import is_floating
-from modfs.runtime.tensors import Tensor, Variable, move, tensor
+from modfs.runtime.tensors import Tensor, Variable, move, operand, tensor
 from modfs.runtime.values import Value
 
 # No small change of an input changes their results, or none that a tape should see.
@@ -130,7 +130,8 @@ class _Backward:
         if not is_floating(target.dtype):
             raise InvalidArgument(f"the target is {target.spec}, and only floats have gradients")
         if weight is not None:
-            weight = weight if isinstance(weight, Value) else tensor(weight, target.dtype)
+            if not isinstance(weight, Value):
+                weight = operand(tensor(weight, target.dtype))
             if not target.spec.admits(weight.spec):
                 raise InvalidArgument(f"the output gradient is {weight.spec}, not {target.spec}")
             weight = weight.read() if isinstance(weight, Variable) else weight
@@ -193,6 +194,9 @@ def _fitted(grad: Any, value: Value, step: _Step) -> Value:
         grad = route(grad, value) if route else grad.to(value.device)
     elif isinstance(grad, Symbol) and isinstance(value, Symbol) and (route := _any_route()):
         grad = route(grad, value)  # Where either will be is known only when the graph runs.
+    elif isinstance(value, Symbol) and step.device and step.op.name == "Identity":
+        with device(None):  # The gradient of `to` goes back.
+            grad = OPS["CopyLike"](value, grad)
     fitted: Value = grad._alias()
     return fitted
 

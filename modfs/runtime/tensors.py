@@ -11,7 +11,7 @@ import numpy as np
 
 from modfs.errors import InvalidArgument
 from modfs.runtime import capsules
-from modfs.runtime.buffers import Buffer, given_up
+from modfs.runtime.buffers import Buffer, Operand, given_up
 from modfs.runtime.context import scopes
 from modfs.runtime.devices import Device, cpu
 from modfs.runtime.op import OPS
@@ -145,6 +145,12 @@ def adopt(array: Array, device: Device, *, owned: bool = True) -> Tensor:
     return Tensor(Buffer(device, Spec(array.dtype, array.shape), device.put(array), owned))
 
 
+def operand(new: Tensor) -> Tensor:
+    """Mark a tensor just made of an argument as free to go wherever its ops run."""
+    made = new._buffer
+    return Tensor(Operand(made.device, made.spec, made.data, made.owned))
+
+
 def _natural(dtype: DType, is_stated: bool) -> DType:
     dtype = as_dtype(dtype)
     if is_stated or not (is_floating(dtype) or dtype.kind == "c"):
@@ -181,6 +187,7 @@ class Variable(Concrete):
     """A value that can be replaced. It keeps its dtype, its shape and its device."""
 
     __slots__ = ("_latest", "_lock", "name")
+    _latest: Tensor
 
     def __init__(self, initial: Any, dtype: Any = None, *, name: str | None = None) -> None:
         self._lock = threading.RLock()

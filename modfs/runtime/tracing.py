@@ -18,7 +18,7 @@ from modfs.runtime.functions import CALL, Function, extract
 from modfs.runtime.graph import CONSTANT, PLACEHOLDER, Graph, Node, Symbol
 from modfs.runtime.op import Op
 from modfs.runtime.specs import Spec
-from modfs.runtime.tensors import Tensor, tensor
+from modfs.runtime.tensors import Tensor, operand, tensor
 from modfs.runtime.values import Value
 
 
@@ -186,7 +186,7 @@ def _hollow(nest: Any) -> tuple[Any, list[Value]]:
             return item
         if id(item) not in slots:
             slots[id(item)] = _Slot(len(values))
-            values.append(item if isinstance(item, Value) else tensor(item))
+            values.append(item if isinstance(item, Value) else operand(tensor(item)))
         return slots[id(item)]
 
     return _map(take, nest), values

@@ -52,6 +52,7 @@ PYTORCH = {
     "Cast": lambda x, dtype: x.to(getattr(torch, dtype.name)),
     "Concat": lambda *parts, axis=0: torch.cat(parts, axis),
     "CrossEntropy": lambda x, labels: functional.cross_entropy(x, labels, reduction="none"),
+    "CopyLike": lambda like, x: x,
     "Divide": torch.div,
     "Erf": torch.erf,
     "Exp": torch.exp,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from modfs.runtime.op import Example, Op, define
+from modfs.runtime.op import OPS, Example, Op, define
 from modfs.runtime.specs import Spec
 
 _VALUES = np.arange(6.0).reshape(2, 3)
@@ -29,6 +29,16 @@ def _unchanged(grad: Any, result: Any, x: Any) -> list[Any]:
 
 
 IDENTITY = define(Op("Identity", lambda xp, x: x, lambda x: x, _unchanged, [Example([_VALUES])]))
+# An op runs where its first input is, so this copies to a device that a graph does not know yet.
+define(
+    Op(
+        "CopyLike",
+        lambda xp, like, x: x,
+        lambda like, x: x,
+        lambda grad, result, like, x: [None, OPS["CopyLike"](x, grad)],
+        [Example([_VALUES, _VALUES + 1])],
+    )
+)
 define(
     Op(
         "ReadVariable",
