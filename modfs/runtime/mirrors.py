@@ -12,6 +12,7 @@ from modfs.runtime.buffers import Buffer, _kind, compute
 from modfs.runtime.devices import Device
 from modfs.runtime.op import Op
 from modfs.runtime.ops.state import IDENTITY
+from modfs.runtime.pieces import Piece
 from modfs.runtime.specs import Array, Spec
 from modfs.runtime.tensors import Tensor
 
@@ -53,6 +54,16 @@ class Mirror(Device):
                 raise _kind(error)(f"{op.name}: {error}") from error
 
         return self.each(run, sum(map(self._elements, inputs)) if self._is_local else 0)
+
+    def execute_piece(self, piece: Piece, inputs: Sequence[tuple[Device, Any]]) -> list[_Parts]:
+        here = [data if source is self else self.receive(source, data) for source, data in inputs]
+
+        def run(index: int) -> Sequence[Any]:
+            device = self.devices[index]
+            return device.execute_piece(piece, [(device, data[index]) for data in here])
+
+        elements = max(math.prod(size or 0 for size in spec.shape or ()) for spec in piece.specs)
+        return list(zip(*self.each(run, elements), strict=True))
 
     def synchronize(self) -> None:
         self.each(lambda index: self.devices[index].synchronize())

@@ -6,6 +6,7 @@ import pytest
 from modfs import checkpoint
 from modfs import runtime as rt
 from modfs.errors import FailedPrecondition, InvalidArgument, NotFound, ResourceExhausted
+from modfs.runtime.devices import CPU
 
 CPUS = ["/cpu:0", "/cpu:1"]
 eager_and_traced = pytest.mark.parametrize("wrap", [lambda f: f, rt.function], ids=["eager", "fn"])
@@ -197,3 +198,16 @@ def test_stored_graph_keeps_its_parallel_ops(parallel, tmp_path):
         graph.name(parallel.all_reduce(parallel.pack([x, x * 2])), "total")
     graph.save(tmp_path / "graph")
     assert float(rt.Session(rt.Graph.load(tmp_path / "graph")).run("total", {"x": 1.0})) == 3
+
+
+def test_function_reaches_a_component_as_one_piece(context):
+    lengths = []
+
+    class Counting(CPU):
+        def execute_piece(self, piece, inputs):
+            lengths.append(len(piece.steps))
+            return super().execute_piece(piece, inputs)
+
+    parallel = rt.ParallelDevice(context, ["/cpu:0", context.add_device(Counting(9))])
+    y = rt.function(lambda x: (x + 1) * x - 2)(parallel.pack([1.0, 2.0]))
+    assert (parts(parallel, y), lengths) == ([0, 4], [3])
