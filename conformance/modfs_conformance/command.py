@@ -37,7 +37,11 @@ class _Conformance(Command):
         for stop in signal.SIGTERM, signal.SIGHUP:  # These clean up, as Ctrl-C does.
             if signal.getsignal(stop) is signal.SIG_DFL:
                 signal.signal(stop, signal.default_int_handler)
-        loaded = [name for path in ctx.params.pop("plugins") for name in modfs.load_plugin(path)]
+        if ctx.params["devices"]:
+            if ctx.params["roots"] or ctx.params["require"] or ctx.params["settings"]:
+                raise click.UsageError("--device takes no ROOT_URI, --require or --option.", ctx)
+            return super().invoke(ctx)
+        loaded = [name for path in ctx.params["plugins"] for name in modfs.load_plugin(path)]
         if loaded and not ctx.params["roots"]:
             # Testing the bundled schemes instead would look like a pass for the plugin.
             raise click.UsageError(f"Name a root to test, such as {loaded[0]}://...", ctx)
@@ -60,6 +64,13 @@ def _bundled_roots() -> Iterator[list[str]]:
 @click.argument("roots", metavar="[ROOT_URI]...", type=URI, nargs=-1)
 @click.option(
     "--plugin", "plugins", metavar="PATH", multiple=True, help="Load a plugin first. Repeatable."
+)
+@click.option(
+    "--device",
+    "devices",
+    metavar="NAME",
+    multiple=True,
+    help="Test a device of the runtime instead, such as /gpu:0. Repeatable.",
 )
 @click.option(
     "--require",
@@ -89,6 +100,8 @@ def _bundled_roots() -> Iterator[list[str]]:
 @click.option("--junit-xml", type=_REPORT_FILE, help="Write the report as JUnit XML too.")
 def conformance(
     roots: list[str],
+    plugins: tuple[str, ...],
+    devices: tuple[str, ...],
     require: tuple[Capability, ...],
     keyword: str,
     exitfirst: bool,
@@ -97,7 +110,7 @@ def conformance(
     json_file: Path | None,
     junit_xml: Path | None,
 ) -> None:
-    """Test filesystems against the contract.
+    """Test filesystems, or devices, against the contract.
 
     Works in a fresh directory below each ROOT_URI, and deletes it afterwards. A read-only plugin
     is tested against the tree at ROOT_URI. With no argument, tests every bundled scheme, gs:// on
@@ -107,6 +120,7 @@ def conformance(
     Examples:
       modfs conformance /mnt/shared gs://bucket/tmp
       modfs conformance --plugin ./mine.py mine://host/ -k glob
+      modfs conformance --plugin ./my_device.py --device /mine:0
     """
     from modfs_conformance import report, runner, terminal
     from modfs_conformance.results import NONE, Outcome
@@ -119,7 +133,11 @@ def conformance(
 
     required = functools.reduce(operator.or_, require, NONE)
     settings = runner.Settings(timeout, keyword.strip(), required, exitfirst)
-    targets = [Store(root, seed) for root in roots]
+    targets: list[runner.Target] = [Store(root, seed) for root in roots]
+    if devices:
+        from modfs_conformance.device import DeviceTarget
+
+        targets = [DeviceTarget(name, plugins) for name in devices]
     if len({target.label for target in targets}) < len(targets):
         for target in targets:
             target.label = target.uri

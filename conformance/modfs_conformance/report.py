@@ -16,7 +16,7 @@ def as_json(reports: Sequence[Report]) -> str:
             "root": report.root,
             "scheme": report.scheme,
             "capabilities": names(report.capabilities),
-            "checkpoints": report.verdict,
+            report.subject.lower(): report.verdict,
             "checks": [
                 {
                     "id": check.id,
@@ -48,7 +48,8 @@ def as_junit_xml(reports: Sequence[Report]) -> str:
             skipped=len(report.having(Outcome.NOT_APPLICABLE)),
             time=round(sum(result.seconds for result in report.results), 3),
         )
-        _add(_add(suite, "properties"), "property", name="checkpoints", value=report.verdict)
+        properties = _add(suite, "properties")
+        _add(properties, "property", name=report.subject.lower(), value=report.verdict)
         for check, outcome, detail, seconds in report.results:
             group = f"{report.label}.{check.area}"
             case = _add(suite, "testcase", classname=group, name=check.name, time=round(seconds, 3))

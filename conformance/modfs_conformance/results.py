@@ -60,6 +60,8 @@ class Report:
     capabilities: Capability = NONE
     results: list[Result] = field(default_factory=list)
     verdict: str = ""
+    subject: str = "Checkpoints"
+    """What the verdict is on."""
 
     def having(self, outcome: Outcome) -> list[Result]:
         return [result for result in self.results if result.outcome is outcome]

@@ -28,6 +28,8 @@ class Target(Protocol):
     workspace: str
     checks: str
     """The package that holds its checks."""
+    subject: str
+    """What its verdict is on."""
 
     def prepare(self) -> Capability: ...
     def clean_up(self) -> None: ...
@@ -103,7 +105,7 @@ def examine(
     target: Target, settings: Settings, progress: Callable[[Check, int, int], None]
 ) -> Report:
     """Run the checks on a target. `progress` is told of each, its place, and their number."""
-    report = Report(target.uri, target.scheme, target.label)
+    report = Report(target.uri, target.scheme, target.label, subject=target.subject)
     complete = not settings.keyword
     with Harness(target, settings.timeout, settings.keyword) as harness:
         checks = harness.checks()

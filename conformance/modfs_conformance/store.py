@@ -42,6 +42,7 @@ class Store:
     """The filesystem at one root. It is also the pytest plugin that supplies the fixtures."""
 
     checks = CHECKS
+    subject = "Checkpoints"
 
     def __init__(self, root: uris.URILike, seed: int) -> None:
         text = uris.as_text(root)

@@ -101,8 +101,8 @@ def _show_verdict(console: Console, report: Report) -> None:
         facts.add_row("Declares", ", ".join(names(report.capabilities)))
     if unrun := [result.check for result in report.having(Outcome.NOT_APPLICABLE)]:
         facts.add_row("Not applicable", _reasons(unrun, report.capabilities))
-    style = "green" if report.verdict.startswith("safe") else "yellow"
-    facts.add_row("Checkpoints", Text(report.verdict, style))
+    style = "green" if report.verdict.startswith(("safe", "conforms")) else "yellow"
+    facts.add_row(report.subject, Text(report.verdict, style))
     console.print(Padding.indent(facts, 2))
 
 

@@ -100,7 +100,8 @@ class GPU(Device):
             return np.empty(data.shape, data.dtype)
         with self._current():
             host: Array = array.get(out=self._empty_pinned(array.shape, array.dtype))
-        return host.view(data.dtype)
+        dtype: DType = data.dtype
+        return host.view(dtype)
 
     def execute(self, op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
         assert op.kernel is not None

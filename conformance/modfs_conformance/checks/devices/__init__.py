@@ -1,0 +1,1 @@
+"""The checks of a device, one module for each area."""
