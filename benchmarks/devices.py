@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from distributed import Client
 
 import modfs_dask
 from benchmarks.harness import Bench
@@ -14,7 +13,7 @@ OPS = 100
 
 
 def run(bench: Bench) -> None:
-    with local_cluster(2) as cluster, Client(cluster, set_as_default=False) as client:
+    with local_cluster(2) as cluster, cluster.get_client() as client:
         with rt.Context() as context:
             names = modfs_dask.connect(context, client)
             _function(bench, client, names[0])

@@ -162,7 +162,8 @@ def _access(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Tensor:
             (new,) = operands
             given = new._buffer
             policy.check_inputs(op, [old, given], attrs, old.device)
-            if given.data is None or given.device is not old.device or type(given) is Operand:
+            is_pending = given.data is None or (scopes.batch and scopes.batch.has_begun)
+            if is_pending or given.device is not old.device or type(given) is Operand:
                 new = _execute(OPS["Identity"], operands, {}, old)
             variable._tensor = Tensor(new._buffer)
             if new._moved:

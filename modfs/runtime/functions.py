@@ -15,8 +15,9 @@ from modfs.runtime.graph import PLACEHOLDER, VARIABLE, Graph, Node, Symbol
 from modfs.runtime.interpreter import evaluate, prune
 from modfs.runtime.op import Op, define
 from modfs.runtime.ops.state import IDENTITY
+from modfs.runtime.partition import partitioned
 from modfs.runtime.specs import Spec
-from modfs.runtime.tensors import Tensor, Variable, tensor
+from modfs.runtime.tensors import Tensor, Variable, operand, tensor
 from modfs.runtime.values import Value
 
 
@@ -80,7 +81,7 @@ class Function:
         is_weak = not hasattr(given, "dtype") and (
             value.dtype.kind == "i" or symbol.dtype.kind not in "biu"
         )
-        return tensor(given, symbol.dtype) if is_weak else value
+        return operand(tensor(given, symbol.dtype) if is_weak else value)
 
     @functools.cached_property
     def _variables(self) -> frozenset[Symbol]:
@@ -227,7 +228,8 @@ def _output_specs(*given: Spec, function: Function) -> tuple[Spec, ...]:
 def _run(*values: Value, function: Function) -> tuple[Value, ...]:
     """The one place where the nodes of a function run."""
     feeds = dict(zip(function.inputs, map(_received, values), strict=True))
-    return tuple(evaluate(function._nodes, feeds, function.outputs))
+    with partitioned(values):
+        return tuple(evaluate(function._nodes, feeds, function.outputs))
 
 
 def _received(value: Value) -> Value:

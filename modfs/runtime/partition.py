@@ -42,8 +42,7 @@ def partitioned(inputs: Sequence[Value]) -> Iterator[None]:
         yield
     finally:
         scopes.batch = None
-        batch.flush()
-        batch.check()
+        batch.finish()
 
 
 class Batch:
@@ -55,9 +54,13 @@ class Batch:
         self._ready = _Flushing(self)
         self._failure: Failure | None = None
 
+    @property
+    def has_begun(self) -> bool:
+        """Once one kernel is held back, all that follows must be, to keep its order."""
+        return bool(self._jobs or self._failure)
+
     def takes(self, op: Op, device: Device) -> bool:
-        """Once one kernel is held back, all later ones are, so that they keep their order."""
-        return bool(self._jobs or self._failure) or _lane(op, device)[1]
+        return self.has_begun or _lane(op, device)[1]
 
     def submit(self, job: Job) -> None:
         """Hold back a job that has taken its holds."""
@@ -72,9 +75,12 @@ class Batch:
             else:
                 job.result.ready = self._ready
                 self._jobs.append(job)
-        self.check()
+        if self._failure:
+            raise self._failure.error
 
-    def check(self) -> None:
+    def finish(self) -> None:
+        """Run what has been held back, and raise its failure."""
+        self.flush()
         if self._failure:
             raise self._failure.error
 

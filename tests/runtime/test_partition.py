@@ -134,6 +134,21 @@ def test_a_failure_names_the_op_and_spoils_no_variable(far):
     assert pick(rt.tensor(0)).numpy().tolist() == [4, 5]
 
 
+def test_nothing_is_assigned_or_saved_after_a_failure(far, tmp_path):
+    v, new = on(far[0], rt.Variable, [1.0]), on(far[0], rt.tensor, [5.0])
+
+    @rt.function
+    def step(index):
+        picked = rt.gather(new, index)
+        v.assign(new)
+        rt.save(tmp_path / "saved", {"new": new})
+        return picked
+
+    with pytest.raises(InvalidArgument, match="Gather"):
+        step(rt.tensor(7))
+    assert (v.numpy().tolist(), list(tmp_path.iterdir())) == ([1], [])
+
+
 def test_a_save_sees_the_updates_before_it_and_none_after(far, tmp_path):
     v = on(far[0], rt.Variable, 1.0)
 
