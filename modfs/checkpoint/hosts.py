@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from modfs.checkpoint.tensors import Array
-from modfs.files import mounts
 from modfs.files.location import Location
-from modfs.registry.options import configured
+from modfs.files.mounts import mount_for
 
 _Result = TypeVar("_Result")
 
@@ -24,9 +22,9 @@ class Host(Protocol):
     ) -> tuple[_Result, list[Any]]:
         """Call a picklable function there, on the arrays of `handles`, and wait for it.
 
-        It gives a small result and new arrays. Return the result, and handles to the arrays, which
-        stay there. Raise what it raises, or `Unavailable` if the process is lost. Several threads
-        may call this at once.
+        It needs this process's filesystem plugins and options, and gives a small result and new
+        arrays. Return the result, and handles to the arrays, which stay there. Raise what it
+        raises, or `Unavailable` if the process is lost. Any thread may call this.
         """
 
 
@@ -37,23 +35,16 @@ class Hosted(NamedTuple):
     handle: Any
 
 
-@dataclass(frozen=True)
-class Directions:
-    """A location, in a form that can be sent to a host."""
+class Directions(NamedTuple):
+    """A location, in a form that can be sent to a host, whose working directory may differ."""
 
     key: tuple[str, str]
     path: str
     uri: str
-    options: dict[str, Any] = field(repr=False)  # They may be secret, and hosts log their calls.
 
     @classmethod
     def to(cls, location: Location) -> Self:
-        key = location.mount.key
-        options = configured.get((key[0], ""), {}) | configured.get(key, {})
-        return cls(key, location.path, location.uri, options)
+        return cls(location.mount.key, location.path, location.uri)
 
     def follow(self) -> Location:
-        """Resolve it with the sender's options, and leave this process's own as they are."""
-        if self.options:
-            return Location(mounts.start(*self.key, self.options), self.path, self.uri)
-        return Location(mounts.mount_for(*self.key, self.uri), self.path, self.uri)
+        return Location(mount_for(*self.key, self.uri), self.path, self.uri)

@@ -13,6 +13,7 @@ from modfs.runtime.devices import Device
 from modfs.runtime.op import Op
 from modfs.runtime.ops.state import IDENTITY
 from modfs.runtime.pieces import Piece
+from modfs.runtime.replicas import Replicas
 from modfs.runtime.specs import Array, Spec
 from modfs.runtime.tensors import Tensor
 
@@ -78,6 +79,10 @@ class Mirror(Device):
         if depth(source) >= depth(self):
             return self.put(source.get(data).copy())
         return self.each(lambda index: _received(self.devices[index], source, data))
+
+    def host(self) -> Replicas | None:
+        hosts = tuple(host for device in self.devices if (host := device.host()) is not None)
+        return Replicas(self, hosts) if len(hosts) == len(self.devices) else None
 
     def show(self, data: _Parts) -> str:
         return " | ".join(

@@ -16,6 +16,7 @@ from modfs.errors import Error, Internal, Unavailable
 from modfs.runtime.pieces import Piece
 from modfs.runtime.specs import Array
 from modfs_dask import pieces, tasks
+from modfs_dask.checkpoints import WorkerHost
 
 _POLL_SECONDS = 0.25
 # The scheduler keeps a task's arguments for as long as its result lives.
@@ -45,10 +46,15 @@ class RemoteData:
     def fetch(self) -> Any:
         """Wait for the task, and bring its result to this process."""
         self.wait()
-        return self.device.watch(lambda: self.device.client.gather(self.future))
+        device, key = self.device, self.future.key
+        # `Client.gather` batches its callers, so one silent worker would hold up all the others.
+        reply = device.watch(lambda: device.client.scheduler.gather(keys=[key]))
+        if reply["status"] != "OK":
+            raise device._unavailable("its worker has died, or has lost the value")
+        return reply["data"][key]
 
     async def _exception(self) -> Any:
-        error = await self.future.exception()
+        error = await self.future.exception()  # type: ignore[no-untyped-call]
         if isinstance(error, KilledWorker | CancelledError):
             raise error
         return error
@@ -123,6 +129,9 @@ class RemoteDevice(rt.Device):
         if self._reaches(source):
             return self.submit(tasks.keep, data).wait()
         return super().receive(source, data)
+
+    def host(self) -> WorkerHost:
+        return WorkerHost(self)
 
     def check(self) -> None:
         """Raise `Unavailable` if the worker is already known to be lost."""
