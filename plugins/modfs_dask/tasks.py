@@ -5,19 +5,23 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import Callable, Mapping
+from concurrent import futures
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from distributed import Worker, get_worker
+from distributed import Worker, get_worker, secede
 from distributed.worker import get_data_from_worker
 
 from modfs import runtime as rt
-from modfs.errors import Unavailable, Unimplemented
+from modfs.errors import Internal, Unavailable, Unimplemented
 from modfs.files.travel import Setup
 from modfs.runtime.libraries import library_sources
 from modfs.runtime.op import OPS
 
+_PATIENCE_SECONDS = 0.5
+_BUSY_SECONDS = 0.05
 _setup_lock = threading.Lock()
 
 
@@ -37,17 +41,24 @@ class Reference:
         try:
             if worker.address == self.address:
                 return worker.data[self.key]
-            request = get_data_from_worker(worker.rpc, [self.key], self.address)
-            while True:
-                reply: Any = asyncio.run_coroutine_threadsafe(
-                    request,
-                    worker.loop.asyncio_loop,  # type: ignore[attr-defined]
-                ).result()
-                if reply["status"] != "busy":
-                    return reply["data"][self.key]
-                request = get_data_from_worker(worker.rpc, [self.key], self.address)
+            loop = worker.loop.asyncio_loop  # type: ignore[attr-defined]
+            transfer = asyncio.run_coroutine_threadsafe(self._transfer(worker), loop)
+            if not futures.wait([transfer], _PATIENCE_SECONDS).done:
+                # The peer may be dead, and other tasks must not queue behind the wait for it.
+                with suppress(KeyError):  # This thread has left the pool already.
+                    secede()  # type: ignore[no-untyped-call]
+            return transfer.result()
         except (KeyError, OSError) as error:
             raise Unavailable(f"a value on the worker at {self.address} is lost") from error
+
+    async def _transfer(self, worker: Worker) -> Any:
+        while True:
+            reply: Any = await get_data_from_worker(
+                worker.rpc, [self.key], self.address, who=worker.address
+            )
+            if reply["status"] != "busy":
+                return reply["data"][self.key]
+            await asyncio.sleep(_BUSY_SECONDS)
 
 
 class Call:
@@ -86,7 +97,13 @@ def run_op(name: str, attrs: Mapping[str, Any], *inputs: Any) -> Any:
     if op is None or op.kernel is None:
         raise Unimplemented(f"the worker has no op {name}; load its library with rt.load_library")
     with np.errstate(all="ignore"):
-        return np.asarray(op.kernel(np, *inputs, **attrs))
+        result = np.asarray(op.kernel(np, *inputs, **attrs))
+    specs = tuple(rt.Spec(array.dtype, array.shape) for array in inputs)
+    given, promised = rt.Spec(result.dtype, result.shape), op.infer(specs, attrs)
+    if given[:2] != promised[:2]:
+        reason = f"its kernel gave {given}, and its shape rule {promised}"
+        raise op.refusal(specs, attrs, reason, Internal)
+    return result
 
 
 def keep(array: Any) -> Any:
