@@ -95,6 +95,10 @@ class Context:
         for device in devices:
             self._devices.setdefault(device.name, device)
 
+    def _gradient_route(self) -> Any:
+        """Return `route_gradient` of a device that has one, or None."""
+        return next(filter(None, (d.route_gradient for d in self._devices.values())), None)
+
     def __enter__(self) -> Self:
         scopes.outer_contexts.append(scopes.context)
         scopes.context = self

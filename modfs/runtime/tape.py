@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
 
@@ -80,7 +80,7 @@ class Tape:
         with (
             graph if graph is not None and scopes.graph is None else nullcontext(),
             # The caller's device could replicate a gradient, which would then count many times.
-            device(None) if _any_route() else nullcontext(),
+            device(None) if scopes.context._gradient_route() else nullcontext(),
         ):
             backward = _Backward(self._steps, self._watched.intersection(keys))
             for value, weight in zip(targets, weights, strict=True):
@@ -192,18 +192,17 @@ def _fitted(grad: Any, value: Value, step: _Step) -> Value:
     if type(grad) is Tensor and type(value) is Tensor and grad.device != value.device:
         route = grad._buffer.device.route_gradient or value._buffer.device.route_gradient
         grad = route(grad, value) if route else grad.to(value.device)
-    elif isinstance(grad, Symbol) and isinstance(value, Symbol) and (route := _any_route()):
+    elif (
+        isinstance(grad, Symbol)
+        and isinstance(value, Symbol)
+        and (route := scopes.context._gradient_route())
+    ):
         grad = route(grad, value)  # Where either will be is known only when the graph runs.
     elif isinstance(value, Symbol) and step.device and step.op.name == "Identity":
         with device(None):  # The gradient of `to` goes back.
             grad = OPS["CopyLike"](value, grad)
     fitted: Value = grad._alias()
     return fitted
-
-
-def _any_route() -> Callable[[Any, Any], Any] | None:
-    routes = (known.route_gradient for known in scopes.context._devices.values())
-    return next(filter(None, routes), None)
 
 
 def _is_complex(value: Value) -> bool:

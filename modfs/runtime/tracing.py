@@ -80,7 +80,8 @@ class Traced:
         bound.apply_defaults()
         arguments, values = _hollow(bound.arguments)
         specs = [Spec(value.dtype, value.shape) for value in values]
-        key = _key(arguments), *specs
+        # A gradient is traced differently where it may have to cross between replicas.
+        key = _key(arguments), scopes.context._gradient_route(), *specs
         if trace := self._traces.get(key):
             return trace, values
         # State that is made on first use is made once. Other variables would be new on each eager

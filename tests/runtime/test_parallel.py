@@ -211,3 +211,19 @@ def test_function_reaches_a_component_as_one_piece(context):
     parallel = rt.ParallelDevice(context, ["/cpu:0", context.add_device(Counting(9))])
     y = rt.function(lambda x: (x + 1) * x - 2)(parallel.pack([1.0, 2.0]))
     assert (parts(parallel, y), lengths) == ([0, 4], [3])
+
+
+def test_function_traced_before_the_device_was_made_still_sums_gradients(context):
+    w = rt.Variable(5.0)
+
+    @rt.function
+    def gradient(x):
+        with rt.Tape() as tape:
+            loss = x * w
+        return tape.gradient(loss, w)
+
+    assert float(gradient(rt.tensor(3.0))) == 3
+    parallel = rt.ParallelDevice(context, CPUS)
+    with rt.Tape() as tape:
+        eager = parallel.pack([3.0, 3.0]) * w
+    assert float(gradient(parallel.pack([3.0, 3.0]))) == float(tape.gradient(eager, w)) == 6
