@@ -1,5 +1,6 @@
 import pytest
 
+import modfs_dask
 from modfs import runtime as rt
 from modfs.errors import InvalidArgument
 
@@ -57,3 +58,10 @@ def test_a_failed_piece_names_its_op_and_keeps_the_variable(variables):
     with pytest.raises(InvalidArgument, match="Gather"):
         rt.function(lambda index: v.assign_add(rt.gather(v, index)))(rt.tensor(7))
     assert v.numpy().tolist() == [1, 1]
+
+
+def test_a_piece_publishes_its_update_of_a_shared_variable(names):
+    with rt.device(names[0]):
+        mine, theirs = (modfs_dask.shared_variable("pieces", 1.0) for _ in range(2))
+    rt.function(lambda: mine.assign_add(mine * 2.0))()
+    assert float(theirs) == 3
