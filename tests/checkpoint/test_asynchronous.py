@@ -184,6 +184,26 @@ def test_a_forked_child_inherits_neither_saves_nor_the_sigterm_watch(root, run_p
         assert_same(checkpoint.load(f"{root}/{name}"), np.full(50_000, n))
 
 
+IMPORTS = """
+import sys, threading
+import numpy as np
+from modfs import checkpoint
+
+class Spy:
+    def find_spec(self, name, path, target=None):
+        if threading.current_thread() is not threading.main_thread():
+            print(name)
+
+sys.meta_path.insert(0, Spy())
+with checkpoint.Manager(sys.argv[1]) as manager:
+    manager.save_async(1, np.ones(2 << 20))
+"""
+
+
+def test_the_background_imports_nothing_whose_lock_a_fork_could_inherit(root, run_python):
+    assert run_python(IMPORTS, root) == ""
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_torch_tensors_are_staged(file_root, device):
     torch = pytest.importorskip("torch")
