@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from modfs import checkpoint
+from modfs.threads import map_in_threads
 from modfs_gcs.server import Server
 
 CHECKOUT = Path(__file__).parent.parent
@@ -59,3 +61,21 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path):
             timeout=120,
         )
     assert result.returncode == 0, result.stderr
+
+
+def test_the_example_for_several_ranks_runs_on_two(tmp_path, gs_root):
+    (program,) = re.findall(r"(?s)```py\n(.*?)```", (CHECKOUT / "docs/ranks.md").read_text())
+    # The ranks meet through a file, since torchrun's store would listen beyond loopback.
+    meeting = f'"gloo", "file://{tmp_path}/store", rank=int(input()), world_size=2'
+    program = program.replace('"gloo"', meeting).replace("gs://bucket/fsdp", gs_root)
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+    def run(rank):
+        command = [sys.executable, "-c", program]
+        return subprocess.run(
+            command, input=rank, env=environment, capture_output=True, text=True, timeout=120
+        )
+
+    for result in map_in_threads(run, "01", 2):
+        assert result.returncode == 0, result.stderr
+    assert checkpoint.Manager(gs_root).steps() == [80, 100]
