@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import http.client
 # The first connection would import this. A child forked during another thread's import of a
 # module waits for ever for that module's lock.
 import encodings.idna  # noqa: F401
+import http.client
 import json
 import logging
 import os
