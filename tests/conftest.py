@@ -6,6 +6,7 @@ import uuid
 import pytest
 
 import modfs
+from modfs.files.mounts import mounts
 from modfs.registry import options, plugins
 from modfs_gcs.server import Server
 
@@ -21,14 +22,16 @@ def gcs_server():
 
 
 @pytest.fixture(scope="module", autouse=True)
-def plugins_stay_in_their_module():
-    """Plugins loaded by hand travel to child processes, which later modules must not be sent."""
-    loaded, schemes = list(plugins.loaded_by_hand), set(modfs.schemes())
+def setup_stays_in_its_module():
+    """Options and plugins travel to other processes, and later modules must not send them."""
+    loaded, before = list(plugins.loaded_by_hand), dict(options.configured)
     yield
     plugins.loaded_by_hand[:] = loaded
-    added = set(modfs.schemes()) - schemes
-    for key in [key for key in options.configured if key[0].partition("+")[0] in added]:
-        del options.configured[key]
+    changed = {key[0] for key, values in options.configured.items() if before.get(key) != values}
+    options.configured.clear()
+    options.configured.update(before)
+    for key in [key for key in mounts if key[0] in changed]:
+        del mounts[key]
 
 
 @pytest.fixture
