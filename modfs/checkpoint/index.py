@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import xxhash
@@ -24,7 +24,15 @@ from modfs.checkpoint.tensors import (
     make_spec,
 )
 from modfs.checkpoint.tree import decode
-from modfs.errors import DataLoss, Error, InvalidArgument, NotADirectory, NotFound, Unimplemented
+from modfs.errors import (
+    Changed,
+    DataLoss,
+    Error,
+    InvalidArgument,
+    NotADirectory,
+    NotFound,
+    Unimplemented,
+)
 from modfs.files.location import Location
 
 FORMAT = 1
@@ -32,6 +40,7 @@ INDEX_NAME = "model.safetensors.index.json"
 SINGLE_NAME = "model.safetensors"
 SHARD_NAME = re.compile(r"model-(?P<save_id>[0-9a-f]{32})-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
 
+_MOST_READS = 100
 _OPENING = b'{"modfs":{"checksum":"'
 _BODY = len(_OPENING) + 2 * DIGEST_SIZE
 
@@ -120,6 +129,13 @@ def _encode_shard(written: WrittenShard) -> dict[str, Any]:
 
 def read(location: Location) -> bytes | None:
     """Return the bytes of an index as they are now, or None if there is none."""
+    for _ in range(_MOST_READS - 1):
+        with suppress(Changed):  # A save replaced it between its opening and its reading.
+            return _read_once(location)
+    return _read_once(location)
+
+
+def _read_once(location: Location) -> bytes | None:
     try:
         data = location.read_bytes(0, CHUNK_SIZE)
         if len(data) < CHUNK_SIZE:
