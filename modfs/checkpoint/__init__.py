@@ -1,15 +1,15 @@
 """Checkpoints: trees of arrays and plain values, saved atomically and verified on loading."""
 
-from modfs.checkpoint.asynchronous import save_async
 from modfs.checkpoint.converting import convert
-from modfs.checkpoint.garbage import gc
-from modfs.checkpoint.hosts import Host
-from modfs.checkpoint.kinds import ArrayKind
-from modfs.checkpoint.loading import Summary, TensorInfo, Verification, inspect, load, verify
-from modfs.checkpoint.manager import Manager
+from modfs.checkpoint.loading.calls import Summary, TensorInfo, Verification, inspect, load, verify
+from modfs.checkpoint.loading.restore import restore
+from modfs.checkpoint.manager.garbage import gc
+from modfs.checkpoint.manager.manager import Manager
 from modfs.checkpoint.per_rank import PerRank
-from modfs.checkpoint.restoring import restore
-from modfs.checkpoint.saving import save
+from modfs.checkpoint.protocols.hosts import Host
+from modfs.checkpoint.protocols.kinds import ArrayKind
+from modfs.checkpoint.saving.asynchronous import save_async
+from modfs.checkpoint.saving.calls import save
 
 __all__ = [
     "ArrayKind",

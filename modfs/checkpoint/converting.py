@@ -7,18 +7,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from modfs.abi import Capability, WriteMode
-from modfs.checkpoint.index import SHARD_NAME, SINGLE_NAME
-from modfs.checkpoint.names import abridge, make_unique
-from modfs.checkpoint.saving import write
-from modfs.checkpoint.selection import leaves, select, subtree
-from modfs.checkpoint.shard_writer import Feed, write_shard
+from modfs.checkpoint.format.index import SHARD_NAME, SINGLE_NAME
+from modfs.checkpoint.format.names import abridge, make_unique
+from modfs.checkpoint.format.selection import leaves, select, subtree
+from modfs.checkpoint.format.tensors import DTYPES, OutgoingPiece, StoredTensor
+from modfs.checkpoint.format.tree import flatten
+from modfs.checkpoint.saving.calls import write
+from modfs.checkpoint.saving.shards import Feed, write_shard
 from modfs.checkpoint.sources import Source, with_source
-from modfs.checkpoint.tensors import DTYPES, OutgoingPiece, StoredTensor
-from modfs.checkpoint.transfers import threads_for
-from modfs.checkpoint.tree import flatten
 from modfs.errors import AlreadyExists, FailedPrecondition, InvalidArgument, IsADirectory
 from modfs.files.location import Location, locate
 from modfs.files.progress import Meter, Progress
+from modfs.files.tuning import threads_for
 from modfs.uri import URILike
 
 

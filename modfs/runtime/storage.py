@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from modfs import checkpoint
-from modfs.checkpoint.index import INDEX_NAME
+from modfs.checkpoint.format.index import INDEX_NAME
 from modfs.errors import DataLoss, Error, InvalidArgument, NotFound, Unimplemented
 from modfs.files.location import locate
 from modfs.runtime.context import scopes

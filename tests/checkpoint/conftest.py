@@ -1,6 +1,6 @@
 import pytest
 
-from modfs.checkpoint import shard_writer
+from modfs.checkpoint.saving import shards as shard_writer
 from modfs.files.handles import GuardedReader
 
 

@@ -11,7 +11,7 @@ import torch
 from numpy.lib.stride_tricks import as_strided
 
 from modfs import runtime as rt
-from modfs.checkpoint.tensors import DTYPES
+from modfs.checkpoint.format.tensors import DTYPES
 from modfs.errors import InvalidArgument, Unimplemented
 from modfs.runtime import capsules
 from modfs.runtime.devices import Device

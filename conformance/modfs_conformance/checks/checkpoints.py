@@ -11,7 +11,7 @@ import pytest
 import modfs
 import modfs.checkpoint
 from modfs import Capability
-from modfs.checkpoint.index import INDEX_NAME
+from modfs.checkpoint.format.index import INDEX_NAME
 from modfs.errors import AlreadyExists, DataLoss, Unimplemented
 from modfs.files.location import locate
 from modfs_conformance.checks._racing import watched

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from modfs.checkpoint.tensors import Array, Shape, StoredTensor
+from modfs.checkpoint.format.tensors import Array, Shape, StoredTensor
 from modfs.files.progress import Meter
 
 

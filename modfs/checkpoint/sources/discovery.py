@@ -8,16 +8,17 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple, TypeVar
 
-from modfs.checkpoint import index
-from modfs.checkpoint.index import INDEX_NAME, SHARD_NAME, SINGLE_NAME, Index
-from modfs.checkpoint.limits import check_tensor_count
-from modfs.checkpoint.names import abridge
-from modfs.checkpoint.sources import tensorflow, torch_file
+from modfs.checkpoint.format import index
+from modfs.checkpoint.format.index import INDEX_NAME, SHARD_NAME, SINGLE_NAME, Index
+from modfs.checkpoint.format.limits import check_tensor_count
+from modfs.checkpoint.format.names import abridge
 from modfs.checkpoint.sources.base import Source
 from modfs.checkpoint.sources.native import NativeSource
 from modfs.checkpoint.sources.safetensors import SafetensorsSource, shard_names
-from modfs.checkpoint.sources.tensorflow_index import latest_prefix
-from modfs.checkpoint.sources.torch_save import TorchSource
+from modfs.checkpoint.sources.tensorflow import source as tensorflow
+from modfs.checkpoint.sources.tensorflow.index import latest_prefix
+from modfs.checkpoint.sources.torch import file as torch_file
+from modfs.checkpoint.sources.torch.source import TorchSource
 from modfs.errors import Changed, DataLoss, InvalidArgument, NotFound
 from modfs.files.location import Location
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from modfs.checkpoint.index import FORMAT, Index
+from modfs.checkpoint.format.index import FORMAT, Index
 from modfs.checkpoint.sources.shard_files import ShardFiles
 from modfs.checkpoint.sources.sharded import ShardedSource
 from modfs.files.location import Location

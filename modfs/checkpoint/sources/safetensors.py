@@ -8,16 +8,16 @@ from typing import Any
 
 from modfs import uri as uris
 from modfs.abi import RandomAccessFile
-from modfs.checkpoint import impostors
-from modfs.checkpoint.index import Shard
-from modfs.checkpoint.limits import MAX_HEADER_SIZE, check_tensor_count
-from modfs.checkpoint.names import RESERVED
+from modfs.checkpoint.format import diagnosis
+from modfs.checkpoint.format.index import Shard
+from modfs.checkpoint.format.limits import MAX_HEADER_SIZE, check_tensor_count
+from modfs.checkpoint.format.names import RESERVED
+from modfs.checkpoint.format.tensors import CODES, Piece, StoredTensor, make_shape, make_spec
 from modfs.checkpoint.sources.shard_files import ShardFiles, read_range
 from modfs.checkpoint.sources.sharded import ShardedSource
-from modfs.checkpoint.tensors import CODES, Piece, StoredTensor, make_shape, make_spec
-from modfs.checkpoint.transfers import threads_for
 from modfs.errors import DataLoss, InvalidArgument, Unimplemented
 from modfs.files.location import Location
+from modfs.files.tuning import threads_for
 from modfs.threads import map_in_threads
 
 _DTYPES = {code: name for name, code in CODES.items()}
@@ -66,14 +66,14 @@ def shard_names(weight_map: Mapping[str, Any], uri: str) -> list[str]:
 def _read_header(
     file: RandomAccessFile, number: int, name: str, uri: str
 ) -> tuple[Shard, list[StoredTensor]]:
-    prefix = read_range(file, 0, impostors.PREFIX_SIZE)
+    prefix = read_range(file, 0, diagnosis.PREFIX_SIZE)
     length = int.from_bytes(prefix[:8], "little")
     if length > MAX_HEADER_SIZE and prefix[8:10] == b'{"':
         raise DataLoss(
             f"the header claims {length} bytes, over the limit of {MAX_HEADER_SIZE}", uri
         )
     if length > MAX_HEADER_SIZE or prefix[8:].lstrip()[:1] != b"{":
-        if what := impostors.identify(prefix):
+        if what := diagnosis.identify(prefix):
             raise DataLoss(f"the file is {what}", uri)
         if prefix.startswith(_TORCH_SAVE_SIGNS):
             raise Unimplemented("this is a zip archive or a torch.save file, not safetensors", uri)

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from modfs.checkpoint import boxes
-from modfs.checkpoint.sources.base import Target
-from modfs.checkpoint.tensors import (
+from modfs.checkpoint.format import boxes
+from modfs.checkpoint.format.tensors import (
     CHUNK_SIZE,
     DTYPES,
     Array,
@@ -18,6 +17,7 @@ from modfs.checkpoint.tensors import (
     StoredTensor,
     bytes_of,
 )
+from modfs.checkpoint.sources.base import Target
 from modfs.errors import InvalidArgument
 
 Sink: TypeAlias = Array | Callable[[memoryview], None] | None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from modfs.abi import RandomAccessFile
-from modfs.checkpoint import impostors
+from modfs.checkpoint.format import diagnosis
 from modfs.errors import DataLoss, IsADirectory, NotADirectory, NotFound
 from modfs.files.location import Location
 
@@ -59,7 +59,7 @@ def read_range(file: RandomAccessFile, start: int, size: int) -> bytes:
 
 def explain_size(file: RandomAccessFile, expected: int) -> str:
     """Say why a file is not as long as it should be."""
-    if what := impostors.identify(read_range(file, 0, impostors.PREFIX_SIZE)):
+    if what := diagnosis.identify(read_range(file, 0, diagnosis.PREFIX_SIZE)):
         return f"the file is {what}"
     size = file.stat.size
     if size > expected:

@@ -8,8 +8,9 @@ import numpy as np
 import xxhash
 
 from modfs.abi import RandomAccessFile
-from modfs.checkpoint import boxes
-from modfs.checkpoint.index import Shard
+from modfs.checkpoint.format import boxes
+from modfs.checkpoint.format.index import Shard
+from modfs.checkpoint.format.tensors import CHUNK_SIZE, DIGEST_SIZE, DTYPES, Array, StoredTensor
 from modfs.checkpoint.sources.base import Source, Target
 from modfs.checkpoint.sources.segments import (
     LOCAL,
@@ -21,10 +22,9 @@ from modfs.checkpoint.sources.segments import (
     segments_of_box,
 )
 from modfs.checkpoint.sources.shard_files import ShardFiles, explain_size, read_range
-from modfs.checkpoint.tensors import CHUNK_SIZE, DIGEST_SIZE, DTYPES, Array, StoredTensor
-from modfs.checkpoint.transfers import is_remote, threads_for
 from modfs.errors import NotFound
 from modfs.files.progress import Meter
+from modfs.files.tuning import is_remote, threads_for
 from modfs.threads import map_in_threads
 
 # With segments smaller than this on average, threads only fight over the interpreter's lock.

@@ -1,0 +1,286 @@
+"""The index: the one file that commits a checkpoint, and says where all its bytes are."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import Any, NamedTuple
+
+import xxhash
+
+from modfs.checkpoint.format import boxes, diagnosis
+from modfs.checkpoint.format.limits import MAX_INDEX_SIZE, MAX_TENSORS, check_tensor_count
+from modfs.checkpoint.format.tensors import (
+    CHUNK_SIZE,
+    DIGEST_SIZE,
+    Box,
+    OutgoingPiece,
+    Piece,
+    Spec,
+    StoredTensor,
+    make_shape,
+    make_spec,
+)
+from modfs.checkpoint.format.tree import decode
+from modfs.errors import (
+    Changed,
+    DataLoss,
+    Error,
+    InvalidArgument,
+    NotADirectory,
+    NotFound,
+    Unimplemented,
+)
+from modfs.files.location import Location
+
+FORMAT = 1
+INDEX_NAME = "model.safetensors.index.json"
+SINGLE_NAME = "model.safetensors"
+SHARD_NAME = re.compile(r"model-(?P<save_id>[0-9a-f]{32})-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
+
+_MOST_READS = 100
+_OPENING = b'{"modfs":{"checksum":"'
+_BODY = len(_OPENING) + 2 * DIGEST_SIZE
+
+
+def shard_name(save_id: str, number: int, count: int) -> str:
+    return f"model-{save_id}-{number + 1:05}-of-{count:05}.safetensors"
+
+
+class Shard(NamedTuple):
+    """One safetensors file of a checkpoint."""
+
+    name: str
+    size: int
+    header_size: int
+    """All that comes before the first tensor."""
+    header_digest: bytes | None
+
+
+class WrittenShard(NamedTuple):
+    shard: Shard
+    pieces: Sequence[OutgoingPiece]
+    """In the order of their bytes."""
+    digests: bytes
+
+
+class Contents(NamedTuple):
+    save_id: str
+    shards: list[Shard]
+    tensors: list[StoredTensor]
+    skeleton: Any
+
+
+def encode(
+    save_id: str,
+    tree: Any,
+    specs: Sequence[Spec],
+    shards: Sequence[WrittenShard],
+    split_names: Mapping[int, str] | None = None,
+) -> bytes:
+    """Return an index. `specs` has each tensor's, and `split_names` names those held as boxes."""
+    types: dict[Spec, int] = {}
+    tensors = [types.setdefault(spec, len(types)) for spec in specs]
+    document = {
+        "modfs": {
+            "checksum": "0" * 2 * DIGEST_SIZE,
+            "format": FORMAT,
+            "save_id": save_id,
+            "types": [[spec.kind, spec.dtype, spec.shape] for spec in types],
+            "tensors": tensors,
+            "split_names": split_names or {},
+            "shards": [_encode_shard(written) for written in shards],
+            "tree": tree,
+        },
+        "metadata": {"total_size": sum(spec.nbytes for spec in specs)},
+        "weight_map": {piece.key: shard.name for shard, pieces, _ in shards for piece in pieces},
+    }
+    text = json.dumps(document, separators=(",", ":"), allow_nan=False, check_circular=False)
+    if len(specs) > MAX_TENSORS:  # Each rank has counted only its own.
+        raise InvalidArgument(f"there are {len(specs)} tensors, over the limit of {MAX_TENSORS}")
+    if len(text) > MAX_INDEX_SIZE:
+        raise InvalidArgument(
+            f"the index would be {len(text)} bytes, over the limit of {MAX_INDEX_SIZE}; "
+            "keep bulky values in arrays"
+        )
+    body = memoryview(text.encode())[_BODY:]
+    return b"".join([_OPENING, xxhash.xxh3_64_hexdigest(body).encode(), body])
+
+
+def _encode_shard(written: WrittenShard) -> dict[str, Any]:
+    shard = written.shard
+    assert shard.header_digest is not None
+    return {
+        "name": shard.name,
+        "size": shard.size,
+        "header_size": shard.header_size,
+        "header_checksum": shard.header_digest.hex(),
+        "pieces": [
+            piece.tensor
+            if piece.offsets is None
+            else [piece.tensor, piece.offsets, piece.spec.shape]
+            for piece in written.pieces
+        ],
+        "checksums": written.digests.hex(),
+    }
+
+
+def read(location: Location) -> bytes | None:
+    """Return the bytes of an index as they are now, or None if there is none."""
+    for _ in range(_MOST_READS - 1):
+        with suppress(Changed):  # A save replaced it between its opening and its reading.
+            return _read_once(location)
+    return _read_once(location)
+
+
+def _read_once(location: Location) -> bytes | None:
+    try:
+        data = location.read_bytes(0, CHUNK_SIZE)
+        if len(data) < CHUNK_SIZE:
+            return data
+        with closing(location.open_read()) as file:
+            if file.stat.size > MAX_INDEX_SIZE:
+                raise DataLoss(
+                    f"the index has {file.stat.size} bytes, over the limit of {MAX_INDEX_SIZE}",
+                    location.uri,
+                )
+            buffer = memoryview(bytearray(file.stat.size))
+            return bytes(buffer[: file.read_into(0, buffer)])
+    except (NotFound, NotADirectory):
+        return None
+
+
+class Index:
+    """A parsed index, ours or another tool's. Damage is `DataLoss`."""
+
+    def __init__(self, data: bytes, uri: str, *, verify: bool = True) -> None:
+        self._uri = uri
+        intact = data.startswith(_OPENING) and (
+            data[len(_OPENING) : _BODY].decode("latin-1")
+            == xxhash.xxh3_64_hexdigest(memoryview(data)[_BODY:])
+        )
+        mismatch = DataLoss("the index does not match its checksum: it is damaged or edited", uri)
+        if verify and not intact and data.startswith(_OPENING):
+            raise mismatch
+        try:
+            self._document = json.loads(data)
+        except RecursionError:
+            raise DataLoss("the index is nested too deep", uri) from None
+        except ValueError as error:
+            cause = (
+                diagnosis.identify(data)
+                or f"not valid JSON: damaged, edited or only partly downloaded ({error})"
+            )
+            raise DataLoss(f"the index is {cause}", uri) from None
+        document = self._document if isinstance(self._document, dict) else {}
+        weight_map = document.get("weight_map")
+        self.weight_map: dict[str, Any] = weight_map if isinstance(weight_map, dict) else {}
+
+        # One changed byte must not be able to make ours look foreign, and so go unverified.
+        self.is_ours = "modfs" in document or any(
+            SHARD_NAME.fullmatch(str(name)) for name in self.weight_map.values()
+        )
+        if not self.is_ours:
+            if not self.weight_map:
+                raise DataLoss("the index is damaged: its weight_map is missing or empty", uri)
+            check_tensor_count(len(self.weight_map), uri)
+            return
+        if verify and not intact:
+            raise mismatch
+        with self._parsing():
+            version = document["modfs"]["format"]
+            if type(version) is not int or version < 1:
+                raise ValueError(f"{version!r:.80} is not a format")
+        if version > FORMAT:
+            raise Unimplemented(
+                f"the checkpoint has format {version}, and this modfs reads up to format {FORMAT}; "
+                "upgrade modfs",
+                uri,
+            )
+
+    @property
+    def save_id(self) -> str:
+        with self._parsing():
+            return str(self._document["modfs"]["save_id"])
+
+    def shards(self) -> list[Shard]:
+        with self._parsing():
+            shards = [_decode_shard(record) for record in self._document["modfs"]["shards"]]
+            if len({shard.name for shard in shards}) < len(shards):
+                raise ValueError("a shard is listed twice")
+            return shards
+
+    def contents(self) -> Contents:
+        shards = self.shards()
+        with self._parsing():
+            section = self._document["modfs"]
+            check_tensor_count(len(section["tensors"]), self._uri)
+            types = dict(enumerate(make_spec(*row) for row in section["types"]))
+            tensors = [StoredTensor("", types[number], ()) for number in section["tensors"]]
+            keys = iter(self.weight_map)
+            split: dict[int, list[Piece]] = {}
+            for number, record in enumerate(section["shards"]):
+                _place_pieces(number, record, tensors, keys, split)
+            for number, pieces in split.items():
+                _join_pieces(tensors[number], section["split_names"][str(number)], pieces)
+            if not all(tensor.pieces for tensor in tensors):
+                raise ValueError("a tensor has no pieces")
+            return Contents(self.save_id, shards, tensors, decode(section["tree"], tensors))
+
+    @contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except Error:
+            raise
+        except (LookupError, RecursionError, TypeError, ValueError, StopIteration) as error:
+            reason = str(error) if isinstance(error, ValueError) else f"{error!r:.120}"
+            raise DataLoss(f"the index is malformed: {reason}", self._uri) from error
+
+
+def _decode_shard(record: dict[str, Any]) -> Shard:
+    if not SHARD_NAME.fullmatch(record["name"]):
+        raise ValueError(f"{record['name']!r:.120} is not the name of a shard")
+    size, header_size = make_shape([record["size"], record["header_size"]])
+    return Shard(record["name"], size, header_size, bytes.fromhex(record["header_checksum"]))
+
+
+def _place_pieces(
+    shard: int,
+    record: dict[str, Any],
+    tensors: list[StoredTensor],
+    keys: Iterator[str],
+    split: dict[int, list[Piece]],
+) -> None:
+    """Give a shard's pieces to their tensors. They lie end to end, so no byte goes unchecked."""
+    digests = bytes.fromhex(record["checksums"])
+    start, first_digest = record["header_size"], 0
+    for row in record["pieces"]:
+        number, box = (row, None) if type(row) is int else _decode_box(*row)
+        if not 0 <= number < len(tensors) or tensors[number].pieces:
+            raise ValueError(f"the tensor {number} is unknown or stored twice")
+        tensor, key = tensors[number], next(keys)
+        spec = tensor.spec
+        nbytes = spec.nbytes if box is None else make_spec(spec.kind, spec.dtype, box.shape).nbytes
+        last_digest = first_digest + -(-nbytes // CHUNK_SIZE) * DIGEST_SIZE
+        piece = Piece(shard, start, nbytes, digests[first_digest:last_digest], box)
+        if box is None:
+            tensor.name, tensor.pieces = key, (piece,)
+        else:
+            split.setdefault(number, []).append(piece)
+        start, first_digest = start + nbytes, last_digest
+    if start != record["size"] or first_digest != len(digests):
+        raise ValueError(f"the pieces of {record['name']} do not add up to it")
+
+
+def _decode_box(number: int, offsets: Any, shape: Any) -> tuple[int, Box]:
+    return number, Box(make_shape(offsets), make_shape(shape))
+
+
+def _join_pieces(tensor: StoredTensor, name: Any, pieces: list[Piece]) -> None:
+    covered = boxes.tile((piece.box for piece in pieces if piece.box), tensor.spec.shape)
+    if tensor.pieces or not covered:
+        raise ValueError(f"the pieces of {name!r} do not cover it exactly once")
+    tensor.name, tensor.pieces = str(name), tuple(pieces)

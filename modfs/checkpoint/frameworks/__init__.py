@@ -1,0 +1,1 @@
+"""What checkpoints know of each library's arrays and objects."""

@@ -1,0 +1,1 @@
+"""JAX. Imported only once its arrays are met or asked for."""

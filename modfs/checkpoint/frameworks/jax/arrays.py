@@ -1,0 +1,90 @@
+"""JAX's arrays and typed random keys. Imported only once they are met or asked for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from modfs.checkpoint.format.tensors import Array, Shape
+from modfs.checkpoint.protocols.kinds import JAX_KEY_PREFIX, ArrayKind, dtype_name, kind_named
+from modfs.errors import InvalidArgument
+
+
+class JaxKind(ArrayKind):
+    name = "jax"
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, jax.Array)
+
+    def variant(self, array: jax.Array) -> ArrayKind:
+        if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
+            return kind_named(f"{JAX_KEY_PREFIX}{jax.random.key_impl(array)}")
+        return self
+
+    def describe(self, array: jax.Array) -> tuple[str, Shape]:
+        if array.is_deleted():
+            raise ValueError("the array was deleted, or donated to a computation")
+        if not (array.is_fully_addressable or array.is_fully_replicated):
+            raise ValueError("a part of the array is on another host")
+        return dtype_name(array.dtype), array.shape
+
+    def to_numpy(self, array: jax.Array) -> Array:
+        return np.asarray(array)
+
+    def from_numpy(self, array: Array, device: Any) -> jax.Array:
+        if (narrowed := jax.dtypes.canonicalize_dtype(array.dtype)) != array.dtype:
+            raise InvalidArgument(
+                f"JAX would turn {array.dtype} into {narrowed}; "
+                'set jax_enable_x64, or pass framework="numpy"'
+            )
+        try:
+            if device is None or isinstance(device, str):
+                platform, _, number = (device or "cpu").partition(":")
+                device = jax.local_devices(backend=platform)[int(number or 0)]
+            if isinstance(device, jax.Device):
+                # Left uncommitted where possible, so that it can meet arrays on any device.
+                default = jax.default_device.value or jax.local_devices()[0]
+                device = None if device == default else device
+            placed: jax.Array = jax.device_put(array, device)
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise MemoryError(str(error)) from error
+            raise InvalidArgument(f"JAX cannot use the device {device!r}: {error}") from error
+        return placed
+
+    def assign(self, array: jax.Array, values: Array) -> jax.Array:
+        with jax.enable_x64(jax.enable_x64.value or values.dtype.itemsize >= 8):
+            # A scalar that lost its weak type would widen whatever it is multiplied with.
+            is_weak = array.weak_type and not array.ndim
+            data = jax.lax.full_like(array, values) if is_weak else values
+            placed: jax.Array = jax.device_put(data, array.sharding if array.committed else None)
+        return placed
+
+
+class JaxKeyKind(JaxKind):
+    """The keys of one generator, stored as their integers."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._generator = name.removeprefix(JAX_KEY_PREFIX)
+
+    def describe(self, array: jax.Array) -> tuple[str, Shape]:
+        return super().describe(array if array.is_deleted() else jax.random.key_data(array))
+
+    def to_numpy(self, array: jax.Array) -> Array:
+        return np.asarray(jax.random.key_data(array))
+
+    def from_numpy(self, array: Array, device: Any) -> jax.Array:
+        return self._wrap(super().from_numpy(array, device))
+
+    def assign(self, array: jax.Array, values: Array) -> jax.Array:
+        return self._wrap(super().assign(jax.random.key_data(array), values))
+
+    def _wrap(self, data: jax.Array) -> jax.Array:
+        try:
+            keys: jax.Array = jax.random.wrap_key_data(data, impl=self._generator)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgument(f"JAX cannot make {self.name} keys: {error}") from error
+        return keys

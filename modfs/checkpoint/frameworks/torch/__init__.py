@@ -1,0 +1,1 @@
+"""PyTorch. Imported only once its objects are met or asked for."""

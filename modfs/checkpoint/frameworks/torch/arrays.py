@@ -1,0 +1,99 @@
+"""PyTorch's tensors. Imported only once they are met or asked for."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from modfs.checkpoint.format.tensors import DTYPES, Array, Shape
+from modfs.checkpoint.protocols.kinds import ArrayKind, dtype_name, is_broadcast
+from modfs.errors import InvalidArgument
+
+_NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
+# PyTorch exchanges with NumPy only NumPy's own dtypes, so the others cross as integers.
+_CARRIERS = {
+    name: "int16" if name == "bfloat16" else "uint8"
+    for name in DTYPES
+    if name.startswith(("bfloat", "float8"))
+}
+
+
+def _is_dtensor(array: Any) -> bool:
+    # Unless its module is loaded nobody holds one, and loading it is slow.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(array, module.DTensor)
+
+
+class TorchKind(ArrayKind):
+    name = "torch"
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, torch.Tensor)
+
+    def describe(self, array: torch.Tensor) -> tuple[str, Shape]:
+        if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            if _is_dtensor(array):
+                return self.describe(self.region(array)[1])[0], tuple(array.shape)
+            raise ValueError(f"a {type(array).__name__} is not a plain tensor")
+        if array.is_meta or torch.nn.parameter.is_lazy(array):
+            raise ValueError("a meta or uninitialized tensor has no values")
+        if array.layout is not torch.strided or array.is_nested:
+            raise ValueError("a sparse or nested tensor is not supported; make it dense")
+        return _NAMES.get(array.dtype) or str(array.dtype), tuple(array.shape)
+
+    def to_numpy(self, array: torch.Tensor) -> Array:
+        name = _NAMES[array.dtype]
+        if name not in _CARRIERS:
+            return array.numpy(force=True)
+        carrier = array.detach().resolve_neg().view(getattr(torch, _CARRIERS[name]))
+        return carrier.numpy(force=True).view(DTYPES[name])
+
+    def from_numpy(self, array: Array, device: Any) -> torch.Tensor:
+        name = dtype_name(array.dtype)
+        if name in _CARRIERS:
+            tensor = torch.from_numpy(array.view(_CARRIERS[name])).view(getattr(torch, name))
+        else:
+            tensor = torch.from_numpy(array)
+        if device is None:
+            return tensor
+        try:
+            return tensor.to(torch.device(device))
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(str(error)) from error
+        except (AssertionError, RuntimeError, TypeError) as error:
+            raise InvalidArgument(f"PyTorch cannot use the device {device!r}: {error}") from error
+
+    def is_mutable(self, array: torch.Tensor) -> bool:
+        return not is_broadcast(array.shape, array.stride())
+
+    def memory(self, array: torch.Tensor) -> Array | None:
+        is_plain = array.is_cpu and not array.is_conj() and not array.is_neg()
+        return self.to_numpy(array) if is_plain else None
+
+    def mark_changed(self, array: torch.Tensor) -> None:
+        # Autograd then refuses a backward pass through a graph that used the old values.
+        torch.autograd.graph.increment_version(array)
+
+    def assign(self, array: torch.Tensor, values: Array) -> torch.Tensor:
+        if not self.is_mutable(array):
+            return self.from_numpy(values, array.device)
+        with torch.no_grad():
+            array.copy_(self.from_numpy(values, None))
+        return array
+
+    def region(self, array: Any) -> tuple[Shape | None, Any]:
+        if _is_dtensor(array):
+            from modfs.checkpoint.frameworks.torch import dtensors
+
+            return dtensors.region(array)
+        return None, array
+
+    def identity(self, array: Any) -> Hashable:
+        if _is_dtensor(array):
+            from modfs.checkpoint.frameworks.torch import dtensors
+
+            return dtensors.identity(array)
+        return array.device, array.data_ptr(), array.stride(), array.is_conj(), array.is_neg()

@@ -1,0 +1,71 @@
+"""Reading arrays that are bound for somewhere else, such as a device, through little memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from modfs.checkpoint.format.tensors import DTYPES, Array, Box, Spec, StoredTensor
+from modfs.checkpoint.loading.allocation import allocate
+from modfs.checkpoint.sources import Source, Target
+from modfs.files.progress import Meter
+
+BATCH_SIZE = 128 << 20
+
+
+class Delivery(NamedTuple):
+    """A tensor, or a box of it, and the function that takes it over."""
+
+    tensor: StoredTensor
+    take: Callable[[Array], object]
+    box: Box | None = None
+
+    @property
+    def spec(self) -> Spec:
+        spec = self.tensor.spec
+        if self.box is None:
+            return spec
+        nbytes = math.prod(self.box.shape) * DTYPES[spec.dtype].itemsize
+        return spec._replace(shape=self.box.shape, nbytes=nbytes)
+
+
+def deliver(source: Source, deliveries: Sequence[Delivery], meter: Meter) -> None:
+    """Hand over one batch while the next is read.
+
+    The handing over stays on the caller's thread, to which the current device and stream belong.
+    """
+
+    def read(batch: list[Delivery]) -> list[tuple[Delivery, Array]]:
+        pairs = list(zip(batch, allocate([each.spec for each in batch]), strict=True))
+        targets = (Target(d.tensor, out, d.box.offsets if d.box else None) for d, out in pairs)
+        source.read(targets, meter)
+        return pairs
+
+    def hand_over(pairs: list[tuple[Delivery, Array]]) -> None:
+        while pairs:
+            delivery, array = pairs.pop()
+            delivery.take(array)
+
+    first, *rest = _batches(deliveries)
+    ready = read(first)
+    with ThreadPoolExecutor(1, "modfs-read-ahead") as pool:
+        for batch in rest:
+            ahead = pool.submit(read, batch)
+            hand_over(ready)
+            ready = ahead.result()
+    hand_over(ready)
+
+
+def _batches(deliveries: Sequence[Delivery]) -> Iterator[list[Delivery]]:
+    batch: list[Delivery] = []
+    size = 0
+    for delivery in deliveries:
+        nbytes = delivery.spec.nbytes
+        if batch and size + nbytes > BATCH_SIZE:
+            yield batch
+            batch, size = [], 0
+        batch.append(delivery)
+        size += nbytes
+    yield batch

@@ -1,0 +1,181 @@
+"""The calls that read a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from modfs.checkpoint.format.selection import places, select, select_rank
+from modfs.checkpoint.format.tensors import Array, StoredTensor
+from modfs.checkpoint.format.tree import fill
+from modfs.checkpoint.loading.allocation import allocate
+from modfs.checkpoint.loading.batches import Delivery, deliver
+from modfs.checkpoint.protocols.kinds import JAX_KEY_PREFIX, ArrayKind, kind_named
+from modfs.checkpoint.protocols.team import team_for
+from modfs.checkpoint.sources import Source, Target, with_source
+from modfs.errors import Changed, InvalidArgument, ResourceExhausted
+from modfs.files.location import locate
+from modfs.files.progress import Meter, Progress
+from modfs.uri import URILike
+
+
+class TensorInfo(NamedTuple):
+    """One stored tensor."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+    kind: str
+    """What it loads as, such as `numpy` or `torch`."""
+    tied: tuple[str, ...]
+    """The other places in the tree that hold it."""
+
+
+class Summary(NamedTuple):
+    """What a checkpoint holds."""
+
+    format: str
+    """`modfs 1`, or for another tool's files `safetensors`, `torch.save` or `tensorflow`."""
+    save_id: str | None
+    tensors: dict[str, TensorInfo]
+    shards: dict[str, int]
+    """The name and size of each file that holds tensors."""
+    nbytes: int
+    """Of the tensors, counting tied ones once."""
+    skipped: dict[str, str]
+    """The entries of another tool's file that do not load, and what each is."""
+
+
+class Verification(NamedTuple):
+    """What `verify` read without finding damage."""
+
+    tensors: int
+    nbytes: int
+    unchecked: str | None
+    """What could not be checked, and why. None if every byte was."""
+
+
+def load(
+    uri: URILike,
+    *,
+    keys: str | Iterable[str] | None = None,
+    framework: str | None = None,
+    device: Any = None,
+    verify: bool = True,
+    mmap: bool = False,
+    group: Any = None,
+    progress: Progress | None = None,
+) -> Any:
+    """Return the state in a checkpoint: ours, safetensors, torch.save's or TensorFlow's.
+
+    `keys` names the tensors or subtrees to read. Arrays come back as the kind that they were saved
+    from unless `framework` names another, and on the host unless `device` names a place.
+    `verify=False` skips the checksums. `mmap=True` maps the files copy-on-write. With a `group`,
+    each rank gets whole tensors and its own `PerRank` values, and all succeed or fail together.
+    """
+    team = team_for(group)
+    location = locate(uri)
+    names = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+    if names and not all(isinstance(name, str) for name in names):
+        raise InvalidArgument("keys are names such as 'optimizer/state/0'", location.uri)
+
+    def read(source: Source) -> tuple[Any, str | None]:
+        skeleton, tensors = source.skeleton, source.tensors
+        if names is not None:
+            skeleton = select(skeleton, names, location.uri)
+        if group is not None:
+            skeleton = select_rank(skeleton, team, location.uri)
+        if skeleton is not source.skeleton:
+            tensors = list(dict.fromkeys(tensor for _, tensor in places(skeleton)))
+        kinds = {name: _kind_to_load(name, framework) for name in {t.spec.kind for t in tensors}}
+        if device is not None:
+            for kind in kinds.values():  # A bad device is better met before the reading.
+                _plain(kind).from_numpy(np.empty(0, np.float32), device)
+        source.prepare(tensors)
+        arrays: dict[StoredTensor, Any] = {}
+
+        def place(tensor: StoredTensor, array: Array) -> None:
+            arrays[tensor] = kinds[tensor.spec.kind].from_numpy(array, device)
+
+        with Meter(progress, _nbytes(tensors)) as meter:
+            if device is None or mmap:
+                for tensor, array in _read_arrays(source, tensors, mmap, meter).items():
+                    place(tensor, array)
+            else:
+                deliver(source, [Delivery(t, partial(place, t)) for t in tensors], meter)
+        return fill(skeleton, arrays.__getitem__), source.save_id
+
+    def read_alone() -> tuple[Any, str | None]:
+        try:
+            return with_source(location, read, verify=verify)
+        except MemoryError as error:
+            raise ResourceExhausted(
+                f"the state does not fit in memory: {error}", location.uri
+            ) from None
+
+    state, save_id = team.together(read_alone)
+    if len(set(team.gather(save_id))) > 1:
+        raise Changed("the ranks read different saves", location.uri)
+    return state
+
+
+def _kind_to_load(saved: str, framework: str | None) -> ArrayKind:
+    stays_a_key = framework == "jax" and saved.startswith(JAX_KEY_PREFIX)
+    return kind_named(saved if stays_a_key else framework or saved)
+
+
+def _plain(kind: ArrayKind) -> ArrayKind:
+    return kind_named("jax") if kind.name.startswith(JAX_KEY_PREFIX) else kind
+
+
+def _read_arrays(
+    source: Source, tensors: Sequence[StoredTensor], mmap: bool, meter: Meter
+) -> dict[StoredTensor, Array]:
+    mapped = source.map(tensors, meter) if mmap else {}
+    rest = [tensor for tensor in tensors if tensor not in mapped]
+    arrays = allocate([tensor.spec for tensor in rest])
+    source.read(map(Target, rest, arrays), meter)
+    return mapped | dict(zip(rest, arrays, strict=True))
+
+
+def inspect(uri: URILike, *, verify: bool = True) -> Summary:
+    """Describe a checkpoint without reading its tensors.
+
+    Unless `verify` is False, check its index, and the size and header of each shard.
+    """
+
+    def summarize(source: Source) -> Summary:
+        if verify:
+            source.prepare(source.tensors)
+        names: dict[StoredTensor, list[str]] = {}
+        for name, tensor in places(source.skeleton):
+            names.setdefault(tensor, []).append(name)
+        tensors = {}
+        for tensor, (_, *tied) in names.items():
+            kind, dtype, shape, nbytes = tensor.spec
+            tensors[tensor.name] = TensorInfo(tensor.name, dtype, shape, nbytes, kind, tuple(tied))
+        size, skipped = _nbytes(names), dict(source.skipped)
+        return Summary(source.format, source.save_id, tensors, source.files, size, skipped)
+
+    return with_source(locate(uri), summarize, verify=verify, warn=False)
+
+
+def verify(uri: URILike, *, progress: Progress | None = None) -> Verification:
+    """Read every byte of a checkpoint, in little memory, and raise `DataLoss` on any damage."""
+
+    def check(source: Source) -> Verification:
+        source.prepare(source.tensors)
+        nbytes = _nbytes(source.tensors)
+        with Meter(progress, nbytes) as meter:
+            source.read((Target(tensor, None) for tensor in source.tensors), meter)
+        return Verification(len(source.tensors), nbytes, source.unchecked)
+
+    return with_source(locate(uri), check)
+
+
+def _nbytes(tensors: Iterable[StoredTensor]) -> int:
+    return sum(tensor.spec.nbytes for tensor in tensors)

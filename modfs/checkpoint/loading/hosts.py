@@ -1,0 +1,74 @@
+"""A restore whose arrays are on hosts: each host reads its own from the store."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from modfs.abi import Capability
+from modfs.checkpoint.format.tensors import Array
+from modfs.checkpoint.loading.allocation import allocate
+from modfs.checkpoint.loading.batches import Delivery
+from modfs.checkpoint.protocols.hosts import Directions, Host
+from modfs.checkpoint.sources import Source, Target, with_source
+from modfs.errors import Changed, NotFound
+from modfs.files.location import Location
+from modfs.files.progress import Meter
+from modfs.threads import map_in_threads
+
+
+class HostedRead(NamedTuple):
+    host: Host
+    take_handle: Callable[[Any], object]
+    delivery: Delivery
+    """The same read, made through this process."""
+
+
+def hosts_can_read(source: Source, location: Location) -> bool:
+    """Only a save's id proves that a host has opened the checkpoint that was checked here."""
+    return source.save_id is not None and location.has(Capability.CROSS_PROCESS)
+
+
+def read_on_hosts(
+    source: Source, location: Location, reads: Sequence[HostedRead], verify: bool, meter: Meter
+) -> None:
+    """Have the hosts read side by side. Their arrays change only once all have succeeded."""
+    numbers = {tensor: number for number, tensor in enumerate(source.tensors)}
+    shares: dict[Host, list[HostedRead]] = defaultdict(list)
+    for each in reads:
+        shares[each.host].append(each)
+
+    def read(host: Host) -> list[Any]:
+        tensors = [each.delivery.tensor for each in shares[host]]
+        wanted = [numbers[tensor] for tensor in tensors]
+        job = partial(_read_on_host, Directions.to(location), source.save_id, wanted, verify)
+        _, handles = host.run(job, [])
+        meter.advance(sum(tensor.spec.nbytes for tensor in tensors))
+        return handles
+
+    results = map_in_threads(read, shares, len(shares))
+    for share, handles in zip(shares.values(), results, strict=True):
+        for each, handle in zip(share, handles, strict=True):
+            each.take_handle(handle)
+
+
+def _read_on_host(
+    directions: Directions, save_id: str | None, numbers: list[int], verify: bool, _: list[Array]
+) -> tuple[None, list[Array]]:
+    advice = "it has just been changed, or the processes do not share one store"
+
+    def read(source: Source) -> list[Array]:
+        if source.save_id != save_id:
+            raise Changed(f"another process finds a different save here; {advice}", directions.uri)
+        tensors = [source.tensors[number] for number in numbers]
+        source.prepare(tensors)
+        arrays = allocate([tensor.spec for tensor in tensors])
+        source.read(map(Target, tensors, arrays), Meter(None, 0))
+        return arrays
+
+    try:
+        return None, with_source(directions.follow(), read, verify=verify)
+    except NotFound as error:
+        raise NotFound(f"{error.message}, for another process; {advice}", error.uri) from error

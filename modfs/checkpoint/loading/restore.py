@@ -1,0 +1,81 @@
+"""Reading a checkpoint into live objects."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, TypeVar
+
+from modfs.checkpoint.loading.matching import Plan
+from modfs.checkpoint.protocols.team import team_for
+from modfs.checkpoint.sources import Source, with_source
+from modfs.errors import Changed, Error, InvalidArgument, ResourceExhausted
+from modfs.files.location import locate
+from modfs.files.progress import Progress
+from modfs.uri import URILike
+
+_State = TypeVar("_State")
+
+_PARTLY_OVERWRITTEN = "the target is partly overwritten"
+
+
+def restore(
+    uri: URILike,
+    into: _State,
+    *,
+    strict: bool = True,
+    verify: bool = True,
+    group: Any = None,
+    progress: Progress | None = None,
+) -> _State:
+    """Fill the arrays and objects of `into` in place, and return the state.
+
+    The result has new containers, and new values for what cannot change, such as numbers and JAX
+    arrays. If `strict`, every mismatch is reported in one `InvalidArgument` before anything
+    changes. Otherwise an entry that does not match keeps its value.
+    """
+    location = locate(uri)
+    team = team_for(group)
+    has_begun = False
+
+    def check(source: Source) -> Plan:
+        plan = Plan(source.skeleton, into, team)
+        if strict and (mismatches := plan.missing + plan.extra + plan.unfit):
+            raise InvalidArgument(_listing("the target does not match", mismatches), location.uri)
+        source.prepare(plan.reads.tensors)
+        return plan
+
+    def read(source: Source) -> tuple[Plan, str | None]:
+        nonlocal has_begun
+        plan = check(source)
+        has_begun = True
+        try:
+            plan.reads.run(source, location, verify, progress)
+        except MemoryError as error:
+            raise ResourceExhausted(f"out of memory: {error}", location.uri) from None
+        return plan, source.save_id
+
+    # No collective call is made with a source open, since one rank alone may have to reopen it.
+    if team.size > 1:
+        team.together(lambda: with_source(location, check, verify=verify))
+        has_begun = True
+    try:
+        plan, save_id = team.together(lambda: with_source(location, read, verify=verify))
+        if len(set(team.gather(save_id))) > 1:
+            raise Changed("the ranks read different saves", location.uri)
+        state: _State = team.together(plan.finish)
+    except Error as error:
+        if not has_begun:
+            raise
+        raise type(error)(f"{error.message}; {_PARTLY_OVERWRITTEN}", error.uri) from error
+    except BaseException as error:
+        if has_begun:
+            error.add_note(f"While restoring {location.uri}: {_PARTLY_OVERWRITTEN}.")
+        raise
+    if plan.unfit:
+        message = _listing(f"not restored from {location.uri}", plan.unfit)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return state
+
+
+def _listing(heading: str, lines: list[str]) -> str:
+    return "\n  ".join([f"{heading}:", *lines])

@@ -1,0 +1,53 @@
+"""Deleting what killed saves left, on request."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from contextlib import suppress
+
+from modfs.checkpoint.format.index import INDEX_NAME
+from modfs.checkpoint.saving.commit import MIN_AGE, collect_garbage
+from modfs.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound, Unimplemented
+from modfs.files.location import Location, locate
+from modfs.uri import URILike
+
+_STEP = re.compile(r"step-[0-9]+")
+
+
+def gc(uri: URILike, *, min_age: float = MIN_AGE, dry_run: bool = False) -> list[str]:
+    """Delete what killed saves left in a checkpoint, or in each step of a `Manager`'s directory.
+
+    Return the files' names, relative to `uri`. A save that has written in the last `min_age`
+    seconds may be running, and is left alone. So is everything beside an unreadable index.
+    """
+    directory = locate(uri)
+    if not min_age >= 0:
+        raise InvalidArgument(
+            f"min_age is a number of seconds from 0 up, not {min_age}", directory.uri
+        )
+    steps = [e.name for e in directory.list_dir() if e.is_dir and _STEP.fullmatch(e.name)]
+    deleted = _collect(directory, min_age, dry_run)
+    for name in sorted(steps, key=lambda name: (len(name), name)):
+        step = directory.child(name)
+        try:
+            found = _collect(step, min_age, dry_run)
+        except NotFound:
+            continue  # A running manager has retired it.
+        except (DataLoss, Unimplemented) as error:
+            warnings.warn(f"{name} was left as it is: {error}", RuntimeWarning, stacklevel=2)
+            continue
+        deleted += (f"{name}/{file}" for file in found)
+        if found and not dry_run:
+            with suppress(NotFound, FailedPrecondition):
+                if not step.list_dir():
+                    step.delete_dir()
+    return deleted
+
+
+def _collect(directory: Location, min_age: float, dry_run: bool) -> list[str]:
+    names = [entry.name for entry in directory.list_dir()]
+    # A manager's mark shows that these shards are no leftovers, and they may be all that remains.
+    if INDEX_NAME not in names and any(name.endswith(".committed") for name in names):
+        raise DataLoss("a save committed here, and its index is missing", directory.uri)
+    return collect_garbage(directory, min_age=min_age, dry_run=dry_run)

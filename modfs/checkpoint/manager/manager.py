@@ -1,0 +1,367 @@
+"""A run's checkpoints, one for each step: saving them, pruning them and resuming from them."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
+from types import TracebackType
+from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
+
+from modfs.checkpoint.format.tree import FlatState, flatten
+from modfs.checkpoint.loading.calls import load, verify
+from modfs.checkpoint.loading.restore import restore
+from modfs.checkpoint.manager.record import Record
+from modfs.checkpoint.manager.retention import Retention, whole_number
+from modfs.checkpoint.manager.sigterm import Watch
+from modfs.checkpoint.manager.steps import Status, Step, Steps
+from modfs.checkpoint.protocols.team import Team, team_for
+from modfs.checkpoint.saving.asynchronous import stage_then
+from modfs.checkpoint.saving.calls import write
+from modfs.checkpoint.saving.hosts import leave_on_hosts
+from modfs.checkpoint.saving.queue import wait_for_earlier_saves
+from modfs.checkpoint.saving.shards import Feed, array_chunks
+from modfs.checkpoint.saving.staging import staged_chunks
+from modfs.errors import DataLoss, Error, FailedPrecondition, InvalidArgument, NotFound
+from modfs.files.location import locate
+from modfs.files.progress import Progress
+from modfs.files.tuning import threads_for
+from modfs.uri import URILike
+
+_log = logging.getLogger("modfs.checkpoint")
+
+
+class Manager:
+    """Checkpoints in the directories `step-<n>` under `uri`. Use it from one thread.
+
+    It keeps the last `keep_last` steps, the multiples of `keep_every`, and the `keep_best` whose
+    metric is nearest the `best` end; given none of these, it keeps all. With `group`, every rank
+    makes the same calls in the same order.
+    """
+
+    def __init__(
+        self,
+        uri: URILike,
+        *,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        best: Literal["min", "max"] = "min",
+        watch_sigterm: bool = False,
+        group: Any = None,
+    ) -> None:
+        self._retention = Retention(keep_last, keep_every, keep_best, best)
+        self._root = locate(uri)
+        if "://" not in self._root.uri:  # The working directory may change during the run.
+            self._root = locate(self._root.path)
+        self._steps = Steps(self._root)
+        self._group = group
+        self._team = team_for(group)
+        self._pending: list[Future[None]] = []
+        self._pid = os.getpid()
+        self._closed = False
+        self._watch = Watch() if watch_sigterm else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            self.close()
+        except Exception as failure:
+            if error is None:
+                raise
+            if failure is not error:
+                error.add_note(f"An asynchronous save failed too: {failure}")
+
+    def save(
+        self,
+        step: SupportsIndex,
+        state: Any,
+        *,
+        metric: SupportsFloat | None = None,
+        rewind: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        """Commit a step, then delete those that are no longer kept.
+
+        A step below a good one is refused, unless `rewind` says to delete all later steps.
+        """
+        self.wait()
+        new = self._agree_on(step, metric, rewind)
+        flat = self._team.together(lambda: flatten(state))
+        flat = leave_on_hosts(flat, self._root, self._team)
+        self._commit(new, rewind, flat, array_chunks, progress, self._team)
+
+    def save_async(
+        self,
+        step: SupportsIndex,
+        state: Any,
+        *,
+        metric: SupportsFloat | None = None,
+        rewind: bool = False,
+        progress: Progress | None = None,
+    ) -> Future[None]:
+        """Copy the state, and `save` the copy in the background."""
+        self._poll()
+        new = self._agree_on(step, metric, rewind)
+
+        def finish(flat: FlatState, team: Team) -> None:
+            self._commit(new, rewind, flat, staged_chunks, progress, team)
+
+        future = stage_then(finish, self._steps.directory(new.number), state, self._group)
+        self._pending.append(future)
+        return future
+
+    def load_latest(
+        self,
+        into: Any = None,
+        *,
+        strict: bool = True,
+        framework: str | None = None,
+        device: Any = None,
+        progress: Progress | None = None,
+    ) -> tuple[int, Any] | None:
+        """Return the newest good step and its state, or None if no step was ever committed.
+
+        With `into` this restores, and otherwise it loads. It warns of each step that it skips.
+        """
+        if into is not None and (framework is not None or device is not None):
+            raise InvalidArgument("with into=, the target decides the framework and the device")
+        self.wait()
+        team, group = self._team, self._group
+        self._require_same("directories", self._root.uri.rstrip("/"))
+        touched: list[int] = []
+
+        def read(number: int) -> Any:
+            uri = self._steps.directory(number).uri
+            if into is None:
+                return load(uri, framework=framework, device=device, group=group, progress=progress)
+            if not strict:
+                # The step before may lack entries of this one, and so could not overwrite them.
+                if touched:
+                    raise FailedPrecondition("a step changed while it was being restored", uri)
+                team.by_leader(lambda: verify(uri).tensors)
+            try:
+                return restore(uri, into, strict=strict, group=group, progress=progress)
+            except (DataLoss, NotFound):
+                touched.append(number)
+                raise
+
+        try:
+            return self._read_latest(read)
+        except Error as error:
+            if touched:
+                error.add_note(f"The target may be partly overwritten, from step {touched[-1]}.")
+            raise
+
+    def steps(self) -> list[int]:
+        """Return the committed steps not known to be damaged, in rising order, after `wait`."""
+        self.wait()
+        numbers: list[int] = self._team.by_leader(
+            lambda: [step.number for step in self._steps.survey() if step.status is Status.GOOD]
+        )
+        return numbers
+
+    def should_stop(self) -> bool:
+        """Whether any rank that watches SIGTERM has received it."""
+        return self._poll()
+
+    def wait(self) -> None:
+        """Wait for the asynchronous saves, and raise a failure that no call has raised yet."""
+        self._forget_parents_saves()
+        failures = [error for future in self._pending if (error := future.exception())]
+        self._pending.clear()
+        wait_for_earlier_saves(self._root)
+        if failures:
+            for later in failures[1:]:
+                failures[0].add_note(f"A later save failed too: {later}")
+            raise failures[0]
+
+    def close(self) -> None:
+        """`wait`, then stop watching SIGTERM and refuse further saves. This is not collective."""
+        self._closed = True
+        try:
+            self.wait()
+        finally:
+            if self._watch:
+                self._watch.close()
+
+    # Keeping the ranks together.
+
+    def _poll(self) -> bool:
+        """Raise on all ranks a failure that any has seen, or return whether any had SIGTERM."""
+        self._forget_parents_saves()
+        self._pending = [f for f in self._pending if not f.done() or f.exception()]
+        has_failed = any(future.done() and future.exception() for future in self._pending)
+        reports = self._team.gather([has_failed, bool(self._watch and self._watch.received)])
+        if any(failed for failed, _ in reports):
+            self._team.together(self.wait)
+        return any(received for _, received in reports)
+
+    def _forget_parents_saves(self) -> None:
+        if self._pid != os.getpid():
+            self._pid, self._pending = os.getpid(), []
+
+    def _agree_on(self, step: SupportsIndex, metric: SupportsFloat | None, rewind: bool) -> Step:
+        def check() -> Step:
+            if self._closed:
+                raise FailedPrecondition("the manager is closed", self._root.uri)
+            number = whole_number("a step", step, 0)
+            return Step(number, frozenset(), Status.GOOD, owned=True, metric=_as_metric(metric))
+
+        new = self._team.together(check)
+        uri = self._steps.directory(new.number).uri
+        self._require_same("steps", f"{uri} with rewind" if rewind else uri)
+        return new
+
+    def _require_same(self, what: str, value: str) -> None:
+        first, *others = self._team.gather(value)
+        for rank, other in enumerate(others, 1):
+            if other != first:
+                raise InvalidArgument(
+                    f"the ranks name different {what}: {first} on rank 0, {other} on rank {rank}"
+                )
+
+    # Saving.
+
+    def _commit(
+        self,
+        new: Step,
+        rewind: bool,
+        flat: FlatState,
+        feed: Feed,
+        progress: Progress | None,
+        team: Team,
+    ) -> None:
+        steps: list[Step] = []
+        obsolete: list[Step] = []
+
+        def prepare() -> None:
+            steps.extend(self._steps.survey())
+            self._admit(new.number, steps, rewind)
+            obsolete.extend(self._retention.obsolete(steps, new, rewind=rewind))
+            old = next((step for step in steps if step.number == new.number), None)
+            removes = {step.number: step.save_id for step in obsolete}
+            replaced = (old.save_id, old.metric) if old else (None, None)
+            self._steps.claim(Record(new.number, new.metric, removes, *replaced), old)
+
+        team.by_leader(prepare)
+        directory = self._steps.directory(new.number)
+        write(directory, flat, feed, threads_for(directory), True, progress, team)
+        team.by_leader(lambda: self._tidy(new.number, steps, obsolete))
+
+    def _admit(self, number: int, steps: list[Step], rewind: bool) -> None:
+        """Refuse a save that would be hidden by a later step, or destroy what is not ours."""
+        for step in reversed(steps):
+            if step.status is not Status.GOOD or step.number < number:
+                continue
+            uri = self._steps.directory(step.number).uri
+            if step.owned and (rewind or step.number == number):
+                continue
+            if step.save_id and step.save_id not in self._steps.verdicts:
+                try:
+                    verify(uri)
+                except DataLoss:
+                    self._steps.verdicts[step.save_id], step.status = False, Status.DAMAGED
+                    continue
+                self._steps.verdicts[step.save_id] = True
+            cure = (
+                "resume with load_latest, or pass rewind=True to delete the later steps"
+                if step.owned
+                else "no manager of this version wrote it, so move it away yourself"
+            )
+            raise FailedPrecondition(
+                f"cannot save step {number} while step {step.number} exists; {cure}", uri
+            )
+
+    def _tidy(self, number: int, steps: list[Step], obsolete: list[Step]) -> None:
+        gone = {number, *(step.number for step in obsolete)}
+        try:
+            new = self._steps.examine(number)
+            if new.status is not Status.GOOD:
+                raise DataLoss("it is not whole", self._steps.directory(number).uri)
+            for step in [new, *(step for step in steps if step.number not in gone)]:
+                self._steps.mark(step)
+        except Error as error:
+            _warn(f"step {number} is saved, but no old step was deleted: {error}")
+            return
+        for step in obsolete:
+            try:
+                self._steps.remove(step)
+            except Error as error:
+                _warn(f"step {number} is saved, but step {step.number} was not deleted: {error}")
+                if isinstance(error, ConnectionError):  # Each further step would wait out retries.
+                    return
+            else:
+                _log.info("deleted step %d of %s", step.number, self._root.uri)
+
+    # Loading.
+
+    def _read_latest(self, read: Callable[[int], Any]) -> tuple[int, Any] | None:
+        candidates = self._team.by_leader(self._candidates)
+        damage: list[DataLoss] = []
+        for number, save_id, status, is_readable in candidates:
+            uri = self._steps.directory(number).uri
+            if status == Status.UNFINISHED.name:
+                _warn(f"skipping step {number}, which is unfinished: {uri} has no index")
+                continue
+            try:
+                if not is_readable:
+                    raise DataLoss("the step was committed, but its index is gone", uri)
+                state = self._team.together(lambda: read(number))  # noqa: B023
+            except DataLoss as error:
+                _warn(f"skipping step {number}, which is damaged: {error}")
+                damage.append(error)
+                if save_id:
+                    self._steps.verdicts[save_id] = False
+            except NotFound:
+                # The run that writes here may have pruned the step meanwhile.
+                if self._team.by_leader(self._candidates) == candidates:
+                    raise
+                if latest := self._read_latest(read):
+                    return latest
+                raise
+            else:
+                if save_id:
+                    self._steps.verdicts[save_id] = True
+                return number, state
+        if damage:
+            raise DataLoss(
+                f"every committed step is damaged ({len(damage)} in all); the newest: {damage[0]}",
+                self._root.uri,
+            ) from damage[0]
+        return None
+
+    def _candidates(self) -> list[list[Any]]:
+        """List the steps to try, newest first, as JSON."""
+        rows = []
+        for step in reversed(self._steps.survey()):
+            if step.status is Status.DISCARDED or not step.names:
+                continue
+            is_readable = step.has_index or step.status is Status.GOOD
+            rows.append([step.number, step.save_id, step.status.name, is_readable])
+        return rows
+
+
+def _as_metric(metric: Any) -> float | None:
+    if metric is None:
+        return None
+    try:
+        value = metric.item() if hasattr(metric, "item") else metric
+        if not isinstance(value, str | bytes):
+            return float(value)
+    except (OverflowError, RuntimeError, TypeError, ValueError):
+        pass
+    raise InvalidArgument(f"a metric must be one real number, not {metric!r:.80}")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=4)

@@ -1,0 +1,62 @@
+"""Which steps a new one makes unnecessary."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from modfs.checkpoint.manager.steps import Status, Step
+from modfs.errors import InvalidArgument
+
+
+def whole_number(name: str, value: Any, minimum: int) -> int:
+    """Return an integer of any library as an `int`, or refuse it."""
+    try:
+        if not isinstance(value, bool) and (number := operator.index(value)) >= minimum:
+            return number
+    except TypeError:
+        pass
+    raise InvalidArgument(f"{name} must be an integer of at least {minimum}, not {value!r:.80}")
+
+
+class Retention:
+    """A step stays if any rule keeps it. With no rules, all stay."""
+
+    def __init__(self, last: int | None, every: int | None, count: int | None, best: str) -> None:
+        if best not in ("min", "max"):
+            raise InvalidArgument(f'best must be "min" or "max", not {best!r:.80}')
+        self._last = 1 if last is None else whole_number("keep_last", last, 1)
+        self._every = 0 if every is None else whole_number("keep_every", every, 1)
+        self._best = 0 if count is None else whole_number("keep_best", count, 1)
+        self._sign = 1 if best == "min" else -1
+        self._keeps_all = last is None and every is None and count is None
+
+    def obsolete(self, steps: Sequence[Step], new: Step, *, rewind: bool) -> list[Step]:
+        """Return those of the steps, given in rising order, to delete once `new` has committed."""
+        earlier = [step for step in steps if step.owned and step.number < new.number]
+        later = [step for step in steps if step.owned and step.number > new.number]
+        kept = self._kept([*earlier, new])
+        return [
+            *(step for step in reversed(later) if rewind or step.status is Status.DISCARDED),
+            *(step for step in earlier if step.number not in kept),
+        ]
+
+    def _kept(self, steps: Sequence[Step]) -> set[int]:
+        committed = [step for step in steps if step.status in (Status.GOOD, Status.DAMAGED)]
+        good = [step for step in committed if step.status is Status.GOOD]
+        # A damaged step fills no place, and can be salvaged for as long as a good one would stay.
+        oldest = 0 if self._keeps_all or len(good) < self._last else good[-self._last].number
+        kept = {step.number for step in committed if step.number >= oldest}
+        if self._every:
+            kept.update(step.number for step in committed if step.number % self._every == 0)
+        if self._best:
+            ranking = sorted(
+                (self._sign * step.metric, step.number)
+                for step in good
+                if step.metric is not None and not math.isnan(step.metric)
+            )
+            kept.update(number for _, number in ranking[: self._best])
+            kept.update(step.number for step in good if step.metric_lost)  # It may be the best.
+        return kept

@@ -1,0 +1,1 @@
+"""What a library implements to have its arrays and processes take part in a checkpoint."""

@@ -1,0 +1,205 @@
+"""Making one state of the ranks' states, and dividing the work of writing it.
+
+Every rank reaches each verdict here from the same gathered facts, so all refuse alike.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import xxhash
+
+from modfs.checkpoint.format import boxes
+from modfs.checkpoint.format.names import join, make_unique
+from modfs.checkpoint.format.tensors import Box, OutgoingPiece, Spec, make_spec
+from modfs.checkpoint.format.tree import FlatState
+from modfs.checkpoint.protocols.team import Team
+from modfs.checkpoint.saving.shards import Feed
+from modfs.errors import InvalidArgument
+from modfs.threads import map_in_threads
+
+_ADVICE = "wrap what differs from rank to rank in checkpoint.PerRank"
+
+
+class Division(NamedTuple):
+    """The whole checkpoint, and this rank's share of it."""
+
+    tree: Any
+    specs: list[Spec]
+    split_names: dict[int, str]
+    share: list[OutgoingPiece]
+
+
+class _Held(NamedTuple):
+    """A piece, and the ranks that could write it. Its data is this rank's, if it is among them."""
+
+    piece: OutgoingPiece
+    holders: list[int]
+
+
+def divide(team: Team, state: FlatState, feed: Feed, threads: int) -> Division:
+    common = [piece for piece in state.tensors if piece.per_rank is None]
+    own = [piece for piece in state.tensors if piece.per_rank is not None]
+    _compare_structure(team, state, common)
+    specs = [piece.whole or piece.spec for piece in common]
+    held, split_names = _find_holders(team, common)
+    _compare_replicas(team, held, feed, threads)
+
+    numbers = {piece.tensor: number for number, piece in enumerate(common)}
+    listings = team.gather([[_key_on(team.rank, piece), *piece.spec[:3]] for piece in own])
+    for rank, listing in enumerate(listings):
+        for position, (key, *described) in enumerate(listing):
+            piece = OutgoingPiece(key, len(specs), make_spec(*described), None)
+            if rank == team.rank:
+                piece.data, numbers[own[position].tensor] = own[position].data, piece.tensor
+            specs.append(piece.spec)
+            held.append(_Held(piece, [rank]))
+    make_unique([piece for piece, _ in held])
+
+    slots: list[list[Any]] = []
+
+    def keep(values: list[Any]) -> list[Any]:
+        slots.append([_rewrite(values[0], numbers.__getitem__, list)])
+        return slots[-1]
+
+    tree = _rewrite(state.tree, numbers.__getitem__, keep)
+    for slot, *values in zip(slots, *team.gather([slot[0] for slot in slots]), strict=True):
+        slot[:] = values
+    return Division(tree, specs, split_names, _share(team, held))
+
+
+def _rewrite(node: Any, tensor: Callable[[int], Any], ranks: Callable[[Any], Any]) -> Any:
+    """Copy a tree, passing each tensor's number and each `PerRank` through a function."""
+    if type(node) is tuple:
+        return (tensor(node[0]),)
+    if type(node) is list:
+        return [_rewrite(child, tensor, ranks) for child in node]
+    if type(node) is not dict:
+        return node
+    if "ranks" in node:
+        return {"ranks": ranks(node["ranks"])}
+    return {tag: _rewrite(child, tensor, ranks) for tag, child in node.items()}
+
+
+def _key_on(rank: int, piece: OutgoingPiece) -> str:
+    """Rename a tensor of a `PerRank`, which was flattened as if on rank 0."""
+    assert piece.per_rank is not None
+    return f"{piece.per_rank[:-1]}{rank}{piece.key[len(piece.per_rank) :]}"
+
+
+def _compare_structure(team: Team, state: FlatState, common: Sequence[OutgoingPiece]) -> None:
+    labels = {}
+    for piece in common:
+        kind, dtype, shape, _ = piece.whole or piece.spec
+        labels[piece.tensor] = f"the {kind} {dtype} tensor {piece.key!r} of shape {list(shape)}"
+    outline = _rewrite(state.tree, labels.__getitem__, lambda _: None)
+    digests = team.gather(xxhash.xxh3_128_hexdigest(json.dumps(outline).encode()))
+    odd = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
+    if odd is not None:
+        outlines = team.gather(outline if team.rank in (0, odd) else None)
+        name, ours, theirs = next(_differences(outlines[0], outlines[odd], None))
+        place = "the state" if name is None else repr(name)
+        raise InvalidArgument(
+            f"{place} has {ours:.200} on rank 0, but {theirs:.200} on rank {odd}; {_ADVICE}"
+        )
+
+
+def _differences(a: Any, b: Any, name: str | None) -> Iterator[tuple[str | None, str, str]]:
+    if json.dumps(a) == json.dumps(b):  # Unlike ==, this tells 1 from 1.0 and from True.
+        return
+    ours, theirs = _branches(a), _branches(b)
+    if ours and theirs and a.keys() == b.keys():
+        if lone := [key for key in ours | theirs if (key in ours) != (key in theirs)]:
+            found = ["a value" if lone[0] in side else "nothing" for side in (ours, theirs)]
+            yield join(name, lone[0]), found[0], found[1]
+        for key in ours:
+            yield from _differences(ours[key], theirs.get(key), join(name, key))
+        yield name, f"the keys {list(ours)}", f"the keys {list(theirs)}"
+    yield name, _show(a), _show(b)
+
+
+def _branches(node: Any) -> dict[str, Any]:
+    match node:
+        case {"dict": values, "keys": keys}:
+            metadata = {"_metadata": node["metadata"]} if "metadata" in node else {}
+            return dict(zip(map(str, keys), values, strict=True)) | metadata
+        case {"list": values} | {"tuple": values}:
+            return {str(position): value for position, value in enumerate(values)}
+    return {}
+
+
+def _show(node: Any) -> str:
+    match node:
+        case [str(label)]:
+            return label
+        case {"ranks": _}:
+            return "a PerRank"
+    return json.dumps(node)
+
+
+def _find_holders(
+    team: Team, common: Sequence[OutgoingPiece]
+) -> tuple[list[_Held], dict[int, str]]:
+    regions = team.gather([piece.whole and [piece.offsets, piece.spec.shape] for piece in common])
+    held: list[_Held] = []
+    split_names: dict[int, str] = {}
+    for number, (piece, *parts) in enumerate(zip(common, *regions, strict=True)):
+        spec = piece.whole or piece.spec
+        everything = Box((0,) * len(spec.shape), spec.shape)
+        holders: dict[Box, list[int]] = {}
+        for rank, part in enumerate(parts):
+            box = Box(*map(tuple, part)) if part and spec.nbytes else everything
+            if box == everything or (len(box.shape) == len(spec.shape) and 0 not in box.shape):
+                holders.setdefault(box, []).append(rank)
+        if list(holders) == [everything]:
+            held.append(
+                _Held(OutgoingPiece(piece.key, number, spec, piece.data), holders[everything])
+            )
+            continue
+        if not boxes.tile(holders, spec.shape):
+            raise InvalidArgument(
+                f"the ranks' pieces of {piece.key!r} do not cover it exactly once; the group must "
+                "hold every rank of its mesh, and all must shard it alike"
+            )
+        split_names[number] = piece.key
+        for (offsets, shape), ranks in holders.items():
+            key = f"{piece.key}@{','.join(map(str, offsets))}"
+            part = make_spec(spec.kind, spec.dtype, shape)
+            held.append(_Held(OutgoingPiece(key, number, part, piece.data, offsets), ranks))
+    return held, split_names
+
+
+def _compare_replicas(team: Team, held: Sequence[_Held], feed: Feed, threads: int) -> None:
+    replicas = [entry for entry in held if len(entry.holders) > 1 and entry.piece.spec.nbytes]
+
+    def digest(piece: OutgoingPiece) -> str:
+        hasher = xxhash.xxh3_64()
+        for run in feed([piece]):
+            hasher.update(run)
+        return hasher.hexdigest()
+
+    mine = [piece for piece, holders in replicas if team.rank in holders]
+    digests = list(
+        map(iter, team.gather(team.together(lambda: map_in_threads(digest, mine, threads))))
+    )
+    for piece, (first, *others) in replicas:
+        expected = next(digests[first])
+        for rank in others:
+            if next(digests[rank]) != expected:
+                raise InvalidArgument(
+                    f"the tensor {piece.key!r} differs between ranks {first} and {rank}; {_ADVICE}"
+                )
+
+
+def _share(team: Team, held: Sequence[_Held]) -> list[OutgoingPiece]:
+    """Give each piece to the least burdened of its holders, and return this rank's in order."""
+    loads = [0] * team.size
+    mine = set()
+    for piece, holders in sorted(held, key=lambda e: (len(e.holders), -e.piece.spec.nbytes)):
+        writer = min(holders, key=loads.__getitem__)
+        loads[writer] += piece.spec.nbytes
+        if writer == team.rank:
+            mine.add(piece)
+    return [piece for piece, _ in held if piece in mine]

@@ -1,0 +1,179 @@
+"""Writing shards: safetensors files, checksummed in the same pass."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias
+
+import xxhash
+
+from modfs.abi import WriteMode
+from modfs.checkpoint.format import boxes
+from modfs.checkpoint.format.index import Shard, WrittenShard
+from modfs.checkpoint.format.limits import MAX_HEADER_SIZE
+from modfs.checkpoint.format.tensors import CHUNK_SIZE, CODES, DTYPES, OutgoingPiece, Spec, bytes_of
+from modfs.checkpoint.protocols.kinds import kind_named
+from modfs.errors import InvalidArgument
+from modfs.files.location import Location
+from modfs.files.progress import Meter
+from modfs.files.tuning import is_remote
+from modfs.threads import map_in_threads
+
+Feed: TypeAlias = Callable[[Sequence[OutgoingPiece]], Iterator[bytes | memoryview]]
+"""Yields the pieces in order, as runs of whole chunks. Each is valid until the next."""
+
+MIN_SHARD_SIZE = 16 << 20
+MAX_SHARD_SIZE = 4 << 30
+MAX_SHARD_PIECES = 100_000
+_HEADER_ALIGNMENT = 64
+_REMOTE_STEP = 256 << 20  # A store can send a large write with no copy, and in parallel.
+_SMALL = 64 << 10  # Below this, a copy costs less than a call to the store.
+
+
+def plan_shards(pieces: Sequence[OutgoingPiece], threads: int) -> list[list[OutgoingPiece]]:
+    """Deal pieces into runs of about equal size, enough to keep every thread writing.
+
+    Neighbours stay together, so that a subtree is later read in few requests.
+    """
+    total = sum(piece.spec.nbytes for piece in pieces)
+    rounds = -(-total // (MAX_SHARD_SIZE * threads))
+    count = max(1, min(rounds * threads, total // MIN_SHARD_SIZE))
+    runs: list[list[OutgoingPiece]] = [[] for _ in range(count)]
+    before = 0
+    for piece in pieces:
+        middle = before + piece.spec.nbytes // 2
+        runs[middle * count // (total + 1)].append(piece)
+        before += piece.spec.nbytes
+    # Wider elements go first, which aligns every tensor with no padding between them.
+    width = {name: -dtype.itemsize for name, dtype in DTYPES.items()}
+    return [
+        sorted(run[start : start + MAX_SHARD_PIECES], key=lambda piece: width[piece.spec.dtype])
+        for run in runs
+        for start in range(0, len(run), MAX_SHARD_PIECES)
+    ]
+
+
+class _Abandoned(Exception):
+    pass
+
+
+def write_shards(
+    shards: Sequence[tuple[Location, Sequence[OutgoingPiece]]],
+    feed: Feed,
+    threads: int,
+    meter: Meter,
+) -> list[WrittenShard]:
+    """Write files durably and side by side. The first failure stops the others."""
+    failed = threading.Event()
+
+    def advance(count: int) -> None:
+        if failed.is_set():
+            raise _Abandoned
+        meter.advance(count)
+
+    def write(shard: tuple[Location, Sequence[OutgoingPiece]]) -> WrittenShard | None:
+        try:
+            return write_shard(*shard, feed, advance)
+        except _Abandoned:
+            return None
+        except BaseException:
+            failed.set()
+            raise
+
+    return [written for written in map_in_threads(write, shards, threads) if written]
+
+
+def write_shard(
+    location: Location,
+    pieces: Sequence[OutgoingPiece],
+    feed: Feed,
+    advance: Callable[[int], None],
+    mode: WriteMode = WriteMode.REPLACE,
+) -> WrittenShard:
+    header = _header(pieces)
+    size = len(header) + sum(piece.spec.nbytes for piece in pieces)
+    digests, pending = bytearray(), bytearray()
+    with location.open_write(mode, durable=True, size_hint=size) as file:
+
+        def write(data: bytes | bytearray | memoryview) -> None:
+            file.write(memoryview(data))
+            advance(len(data))
+
+        file.write(memoryview(header))
+        step = _REMOTE_STEP if is_remote(location) else CHUNK_SIZE
+        for run in _cut(feed(pieces), step):
+            if len(run) <= CHUNK_SIZE:
+                digests += xxhash.xxh3_64_digest(run)
+            else:
+                digests += b"".join(map(xxhash.xxh3_64_digest, _cut([run], CHUNK_SIZE)))
+            is_small = len(run) < _SMALL
+            if pending and (not is_small or len(pending) >= CHUNK_SIZE):
+                write(pending)
+                pending = bytearray()
+            if is_small:
+                pending += run
+            else:
+                write(run)
+        if pending:
+            write(pending)
+    shard = Shard(location.name, size, len(header), xxhash.xxh3_64_digest(header))
+    return WrittenShard(shard, pieces, bytes(digests))
+
+
+def _cut(runs: Iterable[bytes | memoryview], size: int) -> Iterator[bytes | memoryview]:
+    for run in runs:
+        if len(run) <= size:
+            yield run
+        else:
+            yield from (run[start : start + size] for start in range(0, len(run), size))
+
+
+def array_chunks(pieces: Sequence[OutgoingPiece]) -> Iterator[bytes | memoryview]:
+    """The feed for live arrays: their own memory, or one chunk at a time put in order."""
+    for piece in pieces:
+        spec = piece.spec
+        if not spec.nbytes:
+            continue
+        array = kind_named(spec.kind).to_numpy(piece.data)
+        if array.nbytes != spec.nbytes:
+            raise InvalidArgument(f"the array {piece.key!r} changed its size during the save")
+        if array.dtype.isnative and spec.nbytes < _SMALL:
+            yield array.tobytes()
+        elif array.dtype.isnative and array.flags.c_contiguous:
+            yield bytes_of(array).data
+        else:
+            scratch = memoryview(bytearray(min(spec.nbytes, CHUNK_SIZE)))
+            for start in range(0, spec.nbytes, CHUNK_SIZE):
+                chunk = scratch[: spec.nbytes - start]
+                for box, view in boxes.view_range(chunk, DTYPES[spec.dtype], spec.shape, start):
+                    view[...] = boxes.part(array, box)
+                yield chunk
+
+
+def _header(pieces: Sequence[OutgoingPiece]) -> bytes:
+    # Some versions of transformers refuse a file that does not name a framework of theirs.
+    fields = ['"__metadata__":{"format":"pt"}']
+    types = {spec: _type_fields(spec) for spec in {piece.spec for piece in pieces}}
+    quote = json.encoder.encode_basestring_ascii
+    start = 0
+    for piece in pieces:
+        stop = start + piece.spec.nbytes
+        fields.append(f'{quote(piece.key)}:{{{types[piece.spec]},"data_offsets":[{start},{stop}]}}')
+        start = stop
+    text = f"{{{','.join(fields)}}}".encode()
+    text += b" " * (-(8 + len(text)) % _HEADER_ALIGNMENT)
+    if len(text) > MAX_HEADER_SIZE:
+        raise InvalidArgument(
+            f"a header would be {len(text)} bytes, over the limit of {MAX_HEADER_SIZE}; "
+            "give the tensors shorter names"
+        )
+    return len(text).to_bytes(8, "little") + text
+
+
+def _type_fields(spec: Spec) -> str:
+    dtype, shape = spec.dtype, spec.shape
+    if dtype == "complex128":
+        dtype, shape = "float64", (*shape, 2)
+    return f'"dtype":"{CODES[dtype]}","shape":[{",".join(map(str, shape))}]'

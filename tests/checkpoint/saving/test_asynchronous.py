@@ -1,0 +1,223 @@
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import modfs
+from modfs import checkpoint
+from modfs.checkpoint.saving import queue, staging
+from modfs.errors import InvalidArgument, PermissionDenied, ResourceExhausted
+from modfs_conformance import faults
+from tests.checkpoint.support import assert_same, random_array
+
+
+def state(n):
+    return {"w": np.full(50_000, n), "n": n}
+
+
+@pytest.fixture
+def gate():
+    """A save that is given `progress=gate.hold` stays in flight until `gate.set()`."""
+    event = threading.Event()
+    event.hold = lambda *_: event.wait(30)
+    yield event
+    event.set()
+
+
+def test_the_values_at_the_call_are_saved(root, gate):
+    def make():
+        big = random_array((1100, 1000))
+        return {
+            "big": big,
+            "tied": big,
+            "strided": random_array((300, 400), seed=1).T,
+            "small": random_array((3, 4), ml_dtypes.bfloat16)[:, ::2],
+            "half": random_array((300, 400), ml_dtypes.bfloat16).T,
+            "scalar": np.array(3),
+            "empty": np.empty((0, 2)),
+            "list": [1, 2],
+        }
+
+    live = {**make(), "swapped": np.arange(5, dtype=">i4")}
+    checkpoint.save_async(f"{root}/before", state(0), progress=gate.hold)
+    future = checkpoint.save_async(f"{root}/c", live)
+    assert isinstance(future, Future)
+    assert not future.done()
+    assert not future.cancel()
+    live["list"].clear()
+    for value in live.values():
+        if isinstance(value, np.ndarray):
+            value[...] = 0
+    gate.set()
+    assert future.result() is None
+    loaded = checkpoint.load(f"{root}/c")
+    assert_same(loaded, {**make(), "swapped": np.arange(5, dtype="i4")})
+    assert loaded["tied"] is loaded["big"]
+
+
+def test_staging_memory_is_reused(file_root, monkeypatch):
+    checkpoint.save_async(file_root, state(1)).result()
+    monkeypatch.setattr(staging, "_allocate", lambda size: pytest.fail("allocated again"))
+    checkpoint.save_async(file_root, state(2)).result()
+    assert_same(checkpoint.load(file_root), state(2))
+
+
+@pytest.mark.parametrize("save", [checkpoint.save, checkpoint.save_async])
+def test_a_later_save_neither_overtakes_nor_exceeds_the_bound(root, gate, save):
+    futures = [checkpoint.save_async(root, state(n), progress=gate.hold) for n in (1, 2)]
+    third = threading.Thread(target=lambda: futures.append(save(f"{root}/.", state(3))))
+    third.start()
+    third.join(0.1)
+    assert third.is_alive()
+    gate.set()
+    third.join()
+    for future in filter(None, futures):
+        future.result()
+    assert_same(checkpoint.load(root), state(3))
+
+
+def test_a_failure_is_raised_by_the_future_and_stops_no_later_save(root, caplog):
+    checkpoint.save(root, state(1))
+    with faults.inject(root, faults.Fail(at=1, error=PermissionDenied)):
+        assert isinstance(checkpoint.save_async(root, state(2)).exception(), PermissionDenied)
+    assert f"save to {root} failed" in caplog.text
+    assert_same(checkpoint.load(root), state(1))
+    checkpoint.save_async(root, state(3)).result()
+    assert_same(checkpoint.load(root), state(3))
+
+
+def test_a_refused_state_raises_at_once_and_gives_its_stage_back(file_root):
+    huge = np.broadcast_to(np.zeros(1, np.uint8), 1 << 60)
+    for _ in range(queue.MAX_IN_FLIGHT + 1):
+        with pytest.raises(InvalidArgument, match="object"):
+            checkpoint.save_async(file_root, {"x": object()})
+        with pytest.raises(ResourceExhausted, match="no memory"):
+            checkpoint.save_async(file_root, {"x": huge})
+    assert modfs.listdir(file_root) == []
+
+
+def test_a_callback_may_save(file_root, gate):
+    saved = threading.Event()
+    future = checkpoint.save_async(file_root, state(1), progress=gate.hold)
+    future.add_done_callback(lambda _: (checkpoint.save(file_root, state(2)), saved.set()))
+    gate.set()
+    assert saved.wait(30)
+    assert_same(checkpoint.load(file_root), state(2))
+
+
+def test_without_threads_the_call_does_the_save(file_root, monkeypatch):
+    def refuse(self):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert checkpoint.save_async(file_root, state(1)).done()
+    assert_same(checkpoint.load(file_root), state(1))
+
+
+AT_EXIT = """
+import atexit, sys, time
+import numpy as np
+from modfs import checkpoint
+
+root = sys.argv[1]
+state = {"w": np.arange(1 << 19)}
+slowly = lambda *_: time.sleep(0.02)
+atexit.register(checkpoint.save_async, f"{root}/async", state, progress=slowly)
+atexit.register(checkpoint.save, f"{root}/sync", state)
+checkpoint.Manager(root).save_async(1, state, progress=slowly)
+checkpoint.save_async(f"{root}/last", state, progress=slowly)
+checkpoint.save_async(f"{root}/last", {}, overwrite=False)
+"""
+
+
+@pytest.mark.parametrize("root", ["file", "gs"], indirect=True)
+def test_exiting_finishes_each_save_or_reports_its_failure(root):
+    command = [sys.executable, "-c", AT_EXIT, root]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
+    (line,) = result.stderr.splitlines()
+    assert f"save to {root}/last failed" in line
+    assert "AlreadyExists" in line
+    for name in "async", "sync", "step-1", "last":
+        assert_same(checkpoint.load(f"{root}/{name}"), {"w": np.arange(1 << 19)})
+
+
+FORK = """
+import multiprocessing, sys, threading
+import numpy as np
+from modfs import checkpoint
+
+root, gate = sys.argv[1], threading.Event()
+manager = checkpoint.Manager(root, watch_sigterm=True)
+for step in 1, 2:
+    manager.save_async(step, np.full(50_000, step), progress=lambda *_: gate.wait())
+
+def child():
+    manager.close()
+    checkpoint.save_async(f"{root}/child", np.full(50_000, 3))
+
+def sleeper():
+    ready.set()
+    gate.wait(30)
+
+context = multiprocessing.get_context("fork")
+ready = context.Event()
+processes = [context.Process(target=target) for target in (child, sleeper)]
+for process in processes:
+    process.start()
+ready.wait()
+processes[1].terminate()
+for process in processes:
+    process.join()
+    print(process.exitcode)
+gate.set()
+"""
+
+
+@pytest.mark.parametrize("root", ["file", "gs"], indirect=True)
+def test_a_forked_child_inherits_neither_saves_nor_the_sigterm_watch(root, run_python):
+    assert run_python(FORK, root).split() == ["0", "-15"]
+    for n, name in enumerate(["step-1", "step-2", "child"], 1):
+        assert_same(checkpoint.load(f"{root}/{name}"), np.full(50_000, n))
+
+
+IMPORTS = """
+import sys, threading
+import numpy as np
+from modfs import checkpoint
+
+class Spy:
+    def find_spec(self, name, path, target=None):
+        if threading.current_thread() is not threading.main_thread():
+            print(name)
+
+sys.meta_path.insert(0, Spy())
+with checkpoint.Manager(sys.argv[1]) as manager:
+    manager.save_async(1, np.ones(2 << 20))
+"""
+
+
+def test_the_background_imports_nothing_whose_lock_a_fork_could_inherit(root, run_python):
+    assert run_python(IMPORTS, root) == ""
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_torch_tensors_are_staged(file_root, device):
+    torch = pytest.importorskip("torch")
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA device")
+    live = {
+        "half": torch.randn(300, 400, device=device).bfloat16().T,
+        "conjugate": torch.randn(5, dtype=torch.complex64, device=device).conj(),
+        "parameter": torch.nn.Parameter(torch.randn(300, 400, device=device)),
+        "step": torch.tensor(3),
+    }
+    expected = {key: value.detach().cpu().clone() for key, value in live.items()}
+    future = checkpoint.save_async(file_root, live)
+    for value in live.values():
+        value.detach().zero_()
+    future.result()
+    torch.testing.assert_close(checkpoint.load(file_root), expected, rtol=0, atol=0)
