@@ -9,7 +9,7 @@ import pytest
 
 import modfs.runtime as rt
 from modfs import Capability
-from modfs.runtime.devices import full_name
+from modfs.runtime.devices.base import full_name
 from modfs.runtime.op import OPS
 from modfs_conformance.results import NONE, Outcome, Report, counted
 

@@ -1,15 +1,17 @@
 """A small tensor runtime: eager and graph execution, gradients, DLPack and devices."""
 
-from modfs.runtime.context import Context, device
-from modfs.runtime.device_plugins import load_device_plugin
-from modfs.runtime.devices import Device
+from modfs.runtime.devices.base import Device
+from modfs.runtime.devices.plugins import load_device_plugin
 from modfs.runtime.dlpack import from_dlpack
+from modfs.runtime.execution.context import Context, device
 from modfs.runtime.foreign import wrap
-from modfs.runtime.functions import Function
-from modfs.runtime.gradient_check import check_gradient
-from modfs.runtime.graph import Graph, Node, Symbol
-from modfs.runtime.inference import infer
-from modfs.runtime.libraries import load_library
+from modfs.runtime.gradients.check import check_gradient
+from modfs.runtime.gradients.tape import Tape
+from modfs.runtime.graphs.functions import Function
+from modfs.runtime.graphs.graph import Graph, Node, Symbol
+from modfs.runtime.graphs.inference import infer
+from modfs.runtime.graphs.session import Session
+from modfs.runtime.graphs.tracing import function
 from modfs.runtime.op import Example, Op
 from modfs.runtime.ops import state as _state  # noqa: F401
 from modfs.runtime.ops.elementwise import absolute as abs
@@ -42,6 +44,7 @@ from modfs.runtime.ops.elementwise import (
     where,
 )
 from modfs.runtime.ops.indexing import gather
+from modfs.runtime.ops.libraries import load_library
 from modfs.runtime.ops.matmul import matmul
 from modfs.runtime.ops.reductions import (
     argmax,
@@ -62,13 +65,10 @@ from modfs.runtime.ops.shapes import (
     transpose,
     zeros_like,
 )
-from modfs.runtime.parallel import ParallelDevice
+from modfs.runtime.parallel.device import ParallelDevice
 from modfs.runtime.saving import restore, save
-from modfs.runtime.session import Session
 from modfs.runtime.specs import Spec
-from modfs.runtime.tape import Tape
 from modfs.runtime.tensors import Tensor, Variable, maybe_move, move, tensor
-from modfs.runtime.tracing import function
 
 __all__ = [
     "Context",

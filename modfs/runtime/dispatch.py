@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from modfs.errors import InvalidArgument
-from modfs.runtime import policy
-from modfs.runtime.buffers import Buffer, Operand, compute
-from modfs.runtime.context import scopes
-from modfs.runtime.devices import CPU, Device, cpu
+from modfs.runtime.devices.base import CPU, Device, cpu
+from modfs.runtime.execution import policy
+from modfs.runtime.execution.buffers import Buffer, Operand, compute
+from modfs.runtime.execution.context import scopes
+from modfs.runtime.execution.worker import Job
 from modfs.runtime.op import OPS, Op
 from modfs.runtime.specs import DType, Spec, is_floating
 from modfs.runtime.tensors import Tensor, Variable, operand, tensor_on
 from modfs.runtime.values import Value
-from modfs.runtime.worker import Job
 
 
 def apply(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from modfs.errors import InvalidArgument, Unimplemented
-from modfs.runtime import capsules
-from modfs.runtime.buffers import Buffer
-from modfs.runtime.context import scopes
+from modfs.runtime.devices import capsules
+from modfs.runtime.execution.buffers import Buffer
+from modfs.runtime.execution.context import scopes
 from modfs.runtime.foreign import from_host, host_device
 from modfs.runtime.tensors import Tensor
 

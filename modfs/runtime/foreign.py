@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from modfs.errors import InvalidArgument
-from modfs.runtime.context import scopes
-from modfs.runtime.devices import CPU, Device, cpu
+from modfs.runtime.devices.base import CPU, Device, cpu
+from modfs.runtime.execution.context import scopes
 from modfs.runtime.specs import Array, as_dtype
 from modfs.runtime.tensors import Tensor, adopt
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from modfs import checkpoint
 from modfs.errors import InvalidArgument
-from modfs.runtime.buffers import Buffer
-from modfs.runtime.context import scopes
-from modfs.runtime.devices import CPU, Device, cpu
+from modfs.runtime.devices.base import CPU, Device, cpu
+from modfs.runtime.execution.buffers import Buffer
+from modfs.runtime.execution.context import scopes
 from modfs.runtime.op import Op, define
 from modfs.runtime.specs import Array, Spec
 from modfs.runtime.tensors import Tensor, Variable, adopt, tensor_on

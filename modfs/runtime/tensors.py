@@ -10,10 +10,10 @@ from typing import Any, Self
 import numpy as np
 
 from modfs.errors import InvalidArgument
-from modfs.runtime import capsules
-from modfs.runtime.buffers import Buffer, Operand, given_up
-from modfs.runtime.context import scopes
-from modfs.runtime.devices import Device, cpu
+from modfs.runtime.devices import capsules
+from modfs.runtime.devices.base import Device, cpu
+from modfs.runtime.execution.buffers import Buffer, Operand, given_up
+from modfs.runtime.execution.context import scopes
 from modfs.runtime.op import OPS
 from modfs.runtime.specs import Array, DType, Spec, as_dtype, is_floating
 from modfs.runtime.values import Value

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any, Self
 
-from modfs.runtime.context import device
+from modfs.runtime.execution.context import device
 from modfs.runtime.op import OPS
 from modfs.runtime.specs import DType, Shape, Spec
 

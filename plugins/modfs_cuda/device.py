@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from modfs.errors import InvalidArgument
-from modfs.runtime import Device, Op, Spec, capsules
-from modfs.runtime.devices import cpu, full_name
+from modfs.runtime import Device, Op, Spec
+from modfs.runtime.devices import capsules
+from modfs.runtime.devices.base import cpu, full_name
 from modfs.runtime.specs import Array, DType
 
 _log = logging.getLogger(__name__)

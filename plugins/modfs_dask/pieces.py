@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from modfs.errors import Unimplemented
-from modfs.runtime.devices import cpu
+from modfs.runtime.devices.base import cpu
+from modfs.runtime.devices.pieces import Piece
 from modfs.runtime.op import OPS
-from modfs.runtime.pieces import Piece
 
 if TYPE_CHECKING:
     from modfs_dask.device import RemoteData, RemoteDevice

@@ -10,7 +10,7 @@ from distributed import Lock
 
 from modfs import runtime as rt
 from modfs.errors import InvalidArgument, Unavailable
-from modfs.runtime.buffers import Buffer
+from modfs.runtime.execution.buffers import Buffer
 from modfs.runtime.specs import Array
 from modfs_dask.device import RemoteData, RemoteDevice
 

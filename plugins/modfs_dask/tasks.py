@@ -17,8 +17,8 @@ from distributed.worker import get_data_from_worker
 from modfs import runtime as rt
 from modfs.errors import Internal, Unavailable, Unimplemented
 from modfs.files.travel import Setup
-from modfs.runtime.libraries import library_sources
 from modfs.runtime.op import OPS
+from modfs.runtime.ops.libraries import library_sources
 
 _PATIENCE_SECONDS = 0.5
 _BUSY_SECONDS = 0.05

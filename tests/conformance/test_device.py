@@ -9,7 +9,7 @@ BROKEN = """
 import os
 import numpy as np
 import modfs
-from modfs.runtime.devices import CPU
+from modfs.runtime.devices.base import CPU
 
 class Broken(CPU):
     abi_version = 1

@@ -13,8 +13,8 @@ from numpy.lib.stride_tricks import as_strided
 from modfs import runtime as rt
 from modfs.checkpoint.format.tensors import DTYPES
 from modfs.errors import InvalidArgument, Unimplemented
-from modfs.runtime import capsules
-from modfs.runtime.devices import Device
+from modfs.runtime.devices import capsules
+from modfs.runtime.devices.base import Device
 from modfs.runtime.tensors import adopt
 
 VERSIONS = pytest.mark.parametrize("version", [None, (1, 0)])

@@ -10,7 +10,7 @@ import pytest
 
 import modfs.runtime as rt
 from modfs.errors import InvalidArgument, Unimplemented
-from modfs.runtime.devices import cpu
+from modfs.runtime.devices.base import cpu
 from modfs.runtime.op import OPS
 from modfs.runtime.specs import Array, as_dtype
 from modfs_conformance.checks.devices._tensors import on

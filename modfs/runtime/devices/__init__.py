@@ -1,0 +1,1 @@
+"""What a device implements, and how its plugin is found."""

@@ -1,0 +1,1 @@
+"""Where and when a kernel runs, and on whose memory."""

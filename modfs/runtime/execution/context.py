@@ -1,0 +1,153 @@
+"""Where and when ops run, and the scopes that one thread is inside."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+
+from modfs.errors import AlreadyExists, Error, InvalidArgument, NotFound, Unavailable
+from modfs.runtime.devices.base import Device, cpu, full_name, local_kind
+from modfs.runtime.devices.plugins import available_devices, devices_of
+from modfs.runtime.execution.worker import Worker
+
+if TYPE_CHECKING:
+    from modfs.runtime.execution.partition import Batch
+    from modfs.runtime.graphs.graph import Graph
+
+Placement = Literal["explicit", "warn", "silent"]
+
+
+class Context:
+    """A set of devices, and a way to run ops on them. It applies inside its `with` block.
+
+    With `asynchronous`, an op returns at once and runs later, in order. Its failure is raised where
+    its result is used, or else by `synchronize`, which leaving the block calls.
+
+    `placement` says what becomes of an input that is not on its op's device: `explicit` refuses it,
+    and `warn` and `silent` copy it. With `soft_placement`, an op that has no kernel on its device
+    runs on the CPU.
+    """
+
+    def __init__(
+        self,
+        *,
+        asynchronous: bool = False,
+        cpu_devices: int = 1,
+        placement: Placement = "silent",
+        soft_placement: bool = False,
+    ) -> None:
+        if not (isinstance(cpu_devices, int) and cpu_devices >= 1):
+            raise InvalidArgument(f"cpu_devices must be 1 or more, not {cpu_devices!r}")
+        if placement not in get_args(Placement):
+            raise InvalidArgument(f"placement must be explicit, warn or silent, not {placement!r}")
+        self._placement = placement
+        self._soft_placement = soft_placement
+        self._worker = Worker() if asynchronous else None
+        self._is_plain = not asynchronous and placement == "silent"
+        self._devices: dict[str, Device] = {d.name: d for d in map(cpu, range(cpu_devices))}
+        self._removed: set[str] = set()
+
+    def devices(self) -> list[str]:
+        """Return the full names of the devices. This imports the installed device plugins."""
+        self._adopt(available_devices())
+        return list(self._devices)
+
+    def add_device(self, device: Device) -> str:
+        """Make a device available under its name, and return that in full."""
+        name = device.name = full_name(device.name)
+        if self._devices.setdefault(name, device) is not device:
+            raise AlreadyExists(f"the context has a device named {name} already")
+        return name
+
+    def remove_device(self, name: str) -> None:
+        """Take away a device that was added. Naming it afterwards raises `Unavailable`."""
+        name = self._find(name).name
+        self._removed.add(name)
+        del self._devices[name]
+
+    def synchronize(self) -> None:
+        """Wait for every op, and raise the first failure that no use of a result has raised."""
+        if self._worker:
+            self._worker.drain()
+        for device in list(self._devices.values()):
+            device.synchronize()
+
+    def _find(self, name: str) -> Device:
+        if device := self._devices.get(full_name(name)):
+            return device
+        if full_name(name) in self._removed:
+            raise Unavailable(f"{full_name(name)} is unavailable: it was removed from the context")
+        kind, why = local_kind(name), ""
+        if kind and kind != "CPU":
+            try:
+                self._adopt(devices_of(kind))
+            except NotFound as error:
+                why = f": {error.message}"
+            if device := self._devices.get(full_name(name)):
+                return device
+        present = ", ".join(self._devices)
+        raise NotFound(f"there is no device {name}{why}; the context has {present}")
+
+    def _adopt(self, devices: list[Device]) -> None:
+        for device in devices:
+            self._devices.setdefault(device.name, device)
+
+    def _gradient_route(self) -> Any:
+        """Return `route_gradient` of a device that has one, or None."""
+        return next(filter(None, (d.route_gradient for d in self._devices.values())), None)
+
+    def __enter__(self) -> Self:
+        scopes.outer_contexts.append(scopes.context)
+        scopes.context = self
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        scopes.context = scopes.outer_contexts.pop()
+        try:
+            self.synchronize()
+        except Error as failure:
+            if error is None:
+                raise
+            error.add_note(f"An asynchronous op failed too: {failure}")
+
+
+_DEFAULT = Context()
+
+
+class Scopes(threading.local):
+    """The `with` blocks that this thread is in."""
+
+    def __init__(self) -> None:
+        self.context = _DEFAULT
+        self.outer_contexts: list[Context] = []
+        self.device: str | None = None
+        self.graph: Graph | None = None
+        self.batch: Batch | None = None
+        self.variables_made = 0  # Tracing watches this.
+        self.tapes: list[Any] = []
+
+    def chosen_device(self) -> Device | None:
+        return None if self.device is None else self.context._find(self.device)
+
+
+scopes = Scopes()
+
+
+@contextmanager
+def device(name: str | None) -> Iterator[None]:
+    """Run ops, and make tensors, on one device. With None, an op runs where its first input is."""
+    outer, scopes.device = scopes.device, None if name is None else full_name(name)
+    try:
+        if scopes.graph is None:  # A graph may name devices that only its session will have.
+            scopes.chosen_device()
+        yield
+    finally:
+        scopes.device = outer

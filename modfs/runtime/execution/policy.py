@@ -1,0 +1,59 @@
+"""What a context does about an input on the wrong device, and an op with no kernel on its own."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from modfs.errors import Unimplemented
+from modfs.runtime.devices.base import Device, cpu
+from modfs.runtime.execution.buffers import Buffer, Operand
+from modfs.runtime.execution.context import scopes
+from modfs.runtime.op import Op
+
+# These are how a copy is asked for, so no policy stops or diverts them.
+_COPIES = frozenset({"Identity", "CopyLike"})
+
+
+def default_device(inputs: Sequence[Buffer]) -> Device:
+    """Return where an op runs if nothing says: with the first input that was given a device."""
+    for buffer in inputs:
+        if type(buffer) is not Operand:
+            return buffer.device
+    return inputs[0].device if inputs else cpu(0)
+
+
+def check_inputs(
+    op: Op, inputs: Sequence[Buffer], attrs: Mapping[str, Any], device: Device
+) -> None:
+    """Refuse, or warn of, the inputs that would have to be copied to `device`."""
+    placement = scopes.context._placement
+    if placement == "silent" or op.name in _COPIES:
+        return
+    for position, buffer in enumerate(inputs):
+        if buffer.device is not device and type(buffer) is not Operand:
+            reason = f"input {position} is on {buffer.device.name}, and the op is on {device.name}"
+            if placement == "explicit":
+                specs = [each.spec for each in inputs]
+                raise op.refusal(specs, attrs, f"{reason}; copy it with .to({device.name!r})")
+            warnings.warn(f"{op.name}: {reason}, so it is copied", stacklevel=_callers_level())
+
+
+def fallback(op: Op, inputs: Sequence[Buffer], attrs: Mapping[str, Any], device: Device) -> Device:
+    """Return where to run an op for which `device` has no kernel, or refuse it."""
+    reason = f"{device.name} has no kernel for it"
+    if op.name not in _COPIES:
+        if scopes.context._soft_placement:
+            return cpu(0)
+        reason += "; run it on another device, or use rt.Context(soft_placement=True)"
+    raise op.refusal([buffer.spec for buffer in inputs], attrs, reason, Unimplemented)
+
+
+def _callers_level() -> int:
+    """Return the `stacklevel` of the line that called into the runtime."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("modfs.runtime"):
+        frame, level = frame.f_back, level + 1
+    return level

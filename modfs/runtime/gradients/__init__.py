@@ -1,0 +1,1 @@
+"""Reverse-mode gradients, and a check of them."""

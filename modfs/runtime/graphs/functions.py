@@ -1,0 +1,244 @@
+"""Functions: a graph with a signature, which is called as one op."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from modfs.errors import InvalidArgument
+from modfs.runtime.execution.context import scopes
+from modfs.runtime.execution.partition import partitioned
+from modfs.runtime.graphs.graph import PLACEHOLDER, VARIABLE, Graph, Node, Symbol
+from modfs.runtime.graphs.interpreter import evaluate, prune
+from modfs.runtime.op import Op, define
+from modfs.runtime.ops.state import IDENTITY
+from modfs.runtime.specs import Spec
+from modfs.runtime.tensors import Tensor, Variable, operand, tensor
+from modfs.runtime.values import Value
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Function:
+    """Make one with `from_graph`. A call runs every node of `graph`, in order."""
+
+    name: str
+    graph: Graph
+    """The body. It refers to nothing outside itself: even its variables are inputs."""
+    inputs: tuple[Symbol, ...]
+    outputs: tuple[Symbol, ...]
+    control_outputs: tuple[Node, ...] = ()
+    """Nodes that run although no output needs them."""
+    captures: tuple[Value, ...] = ()
+    """What calling it supplies for the last inputs. A Call node has these among its own inputs."""
+
+    @classmethod
+    def from_graph(
+        cls,
+        name: str,
+        inputs: Iterable[Symbol],
+        outputs: Iterable[Symbol],
+        *,
+        control_outputs: Iterable[Node | Symbol] = (),
+        append_hash: bool = False,
+    ) -> Function:
+        """Copy the part of a graph that lies between any of its symbols and others."""
+        if not isinstance(name, str) or not name:
+            raise InvalidArgument(f"{name!r} cannot name a function")
+        if any(isinstance(part, Value | Node) for part in (inputs, outputs, control_outputs)):
+            raise InvalidArgument(f"{name}: give inputs, outputs and control outputs as lists")
+        targets = [item.node if isinstance(item, Symbol) else item for item in control_outputs]
+        function = extract(name, list(inputs), list(outputs), targets, {})
+        if append_hash:
+            return dataclasses.replace(function, name=f"{name}_{function._digest}")
+        return function
+
+    def __repr__(self) -> str:
+        takes, gives = (", ".join(str(s.spec) for s in part) for part in (self._own, self.outputs))
+        return f"<Function {self.name}({takes}) -> ({gives})>"
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Return a tuple of the outputs. In a graph, a call that has none returns its node."""
+        if len(arguments) != len(self._own):
+            raise InvalidArgument(f"{self!r} takes {len(self._own)} inputs, not {len(arguments)}")
+        values = [*map(self._argument, self._own, arguments), *self.captures]
+        results = CALL(*values, function=self)
+        return scopes.graph.nodes[-1] if scopes.graph and not results else results
+
+    @property
+    def _own(self) -> tuple[Symbol, ...]:
+        return self.inputs[: len(self.inputs) - len(self.captures)]
+
+    def _argument(self, symbol: Symbol, given: Any) -> Value:
+        if isinstance(given, Variable) and symbol not in self._variables:
+            given = given.read()
+        if isinstance(given, Value):
+            return given
+        value = tensor(given)
+        is_weak = not hasattr(given, "dtype") and (
+            value.dtype.kind == "i" or symbol.dtype.kind not in "biu"
+        )
+        return operand(tensor(given, symbol.dtype) if is_weak else value)
+
+    @functools.cached_property
+    def _variables(self) -> frozenset[Symbol]:
+        """The symbols of the body that stand for a variable itself, and not for its value."""
+        found: set[Symbol] = set()
+        for node in self.graph.nodes:
+            if node.op is CALL:
+                inner = node.attrs["function"]
+                pairs = zip(node.inputs, inner.inputs, strict=True)
+                found.update(symbol for symbol, its in pairs if its in inner._variables)
+            elif node.op.variable or node.op.expand:
+                found.update(node.inputs[:1] if node.op.variable else node.inputs)
+        return frozenset(found)
+
+    @functools.cached_property
+    def _nodes(self) -> list[Node]:
+        return [node for node in self.graph.nodes if node.op is not PLACEHOLDER]
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        """A hash of what it computes. The names of its nodes play no part."""
+        number = {node.name: position for position, node in enumerate(self.graph.nodes)}
+
+        def numbered(items: Iterable[Symbol | Node]) -> list[Any]:
+            return [
+                (number[i.node.name], i.index) if isinstance(i, Symbol) else number[i.name]
+                for i in items
+            ]
+
+        rows: list[Any] = [numbered(self.inputs), numbered(self.outputs)]
+        rows.append(numbered(self.control_outputs))
+        for node in self.graph.nodes:
+            attrs = [(key, _contents(value)) for key, value in sorted(node.attrs.items())]
+            edges = numbered([*node.inputs, *node.control_inputs])
+            places = node.device, [number[name] for name in node.colocated_with]
+            rows.append((node.op.name, attrs, edges, places))
+        return hashlib.sha256(repr(rows).encode()).hexdigest()[:16]
+
+
+def _contents(attribute: Any) -> Any:
+    if isinstance(attribute, Tensor):
+        return attribute.spec, hashlib.sha256(attribute.numpy().tobytes()).hexdigest()
+    return attribute._digest if isinstance(attribute, Function) else attribute
+
+
+def extract(
+    name: str,
+    inputs: Sequence[Symbol],
+    outputs: Sequence[Symbol],
+    targets: Sequence[Node],
+    outer: Mapping[Symbol, Value],
+) -> Function:
+    """Copy nodes into a body. Variables, and the symbols in `outer`, become its captures."""
+    _check_signature(name, inputs, outputs, targets)
+    needed = prune(outputs, targets, {*inputs, *outer})
+    used = [*(symbol for node in needed for symbol in node.inputs), *outputs]
+    captured = {symbol: outer[symbol] for symbol in used if symbol in outer}
+    for node in needed:
+        if node.op is VARIABLE and node.outputs[0] not in inputs:
+            captured[node.outputs[0]] = node.attrs["variable"]
+        elif node.op is PLACEHOLDER:
+            raise InvalidArgument(f"{name} needs the placeholder {node.name}, which is no input")
+
+    body = Graph()
+    symbols: dict[Symbol, Symbol] = {}
+    copies: dict[str, Node] = {}
+    for symbol in (*inputs, *captured):
+        # An argument need not have the elements that the symbol in its place was known to have.
+        spec = symbol.spec if symbol in captured else Spec(symbol.dtype, symbol.shape)
+        symbols[symbol] = body._source(PLACEHOLDER, {"spec": spec})
+        copies[symbol.node.name] = symbols[symbol].node
+    for node in needed:
+        if node.op in (PLACEHOLDER, VARIABLE):
+            continue
+        copy = copies[node.name] = Node(
+            body,
+            body._name(node.op, None if node.name in body._nodes else node.name),
+            node.op,
+            tuple(symbols[symbol] for symbol in node.inputs),
+            node.attrs,
+            node.device,
+            tuple(copies[n.name] for n in node.control_inputs if n.name in copies),
+            tuple(copies[other].name for other in node.colocated_with if other in copies),
+        )
+        body._nodes[copy.name] = copy
+        for symbol, output in zip(node.outputs, copy.outputs, strict=True):
+            symbols.setdefault(symbol, output)
+    return Function(
+        name,
+        body,
+        tuple(symbols[symbol] for symbol in (*inputs, *captured)),
+        tuple(symbols[symbol] for symbol in outputs),
+        tuple(copies[node.name] for node in targets),
+        tuple(captured.values()),
+    )
+
+
+def _check_signature(
+    name: str, inputs: Sequence[Symbol], outputs: Sequence[Symbol], targets: Sequence[Node]
+) -> None:
+    for items, kind in ([*inputs, *outputs], Symbol), (targets, Node):
+        for item in items:
+            if not isinstance(item, kind):
+                raise InvalidArgument(f"{name}: {item!r:.60} is not a graph's {kind.__name__}")
+    if len({node.graph for node in [*(s.node for s in (*inputs, *outputs)), *targets]}) > 1:
+        raise InvalidArgument(f"{name}: its inputs and outputs are of different graphs")
+    if len(set(inputs)) < len(inputs):
+        raise InvalidArgument(f"{name}: one symbol is given as two inputs")
+
+
+class _Call(Op):
+    def __call__(self, *inputs: Any, **attrs: Any) -> Any:
+        """A tape sees the ops of the body, in a graph as it does eagerly.
+
+        So a gradient uses the very values that the call computed, and neither repeats an effect
+        nor reads a variable again.
+        """
+        graph, function = scopes.graph, attrs["function"]
+        if graph and function.outputs and any(tape._watches(inputs) for tape in scopes.tapes):
+            return inline(graph, function, inputs)
+        return super().__call__(*inputs, **attrs)
+
+
+def inline(graph: Graph, function: Function, values: Sequence[Value]) -> tuple[Symbol, ...]:
+    """Add a function's nodes to the graph that is being built, in place of a Call."""
+    CALL.infer(tuple(value.spec for value in values), {"function": function})
+    start = len(graph._nodes)
+    results = _run(*values, function=function)
+    # As with a Call, to fetch any output is to run the whole body.
+    added = [node for node in graph.nodes[start:] if node.inputs or node.op.expand]
+    with graph.control_dependencies(*added):
+        return tuple(map(IDENTITY, results))
+
+
+def _output_specs(*given: Spec, function: Function) -> tuple[Spec, ...]:
+    if len(given) != len(function.inputs):
+        raise ValueError(f"{function.name} takes {len(function.inputs)} inputs")
+    for position, (symbol, spec) in enumerate(zip(function.inputs, given, strict=True)):
+        if not symbol.spec.admits(spec):
+            raise ValueError(f"input {position} of {function.name} must be {symbol.spec}")
+    return tuple(symbol.spec for symbol in function.outputs)
+
+
+def _run(*values: Value, function: Function) -> tuple[Value, ...]:
+    """The one place where the nodes of a function run."""
+    feeds = dict(zip(function.inputs, map(_received, values), strict=True))
+    with partitioned(values):
+        return tuple(evaluate(function._nodes, feeds, function.outputs))
+
+
+def _received(value: Value) -> Value:
+    """Take over a moved tensor, which the body may use more than once."""
+    if not (isinstance(value, Tensor) and value._moved):
+        return value
+    handle = value._alias()
+    value._give_up()
+    return handle
+
+
+CALL = define(_Call("Call", None, _output_specs, expand=_run))

@@ -1,0 +1,126 @@
+"""Running a graph: feeds in, fetches out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from modfs.errors import InvalidArgument
+from modfs.runtime.dispatch import _weak_dtype
+from modfs.runtime.execution.context import scopes
+from modfs.runtime.graphs.graph import VARIABLE, Graph, Node, Symbol
+from modfs.runtime.graphs.interpreter import check_fed, evaluate, prune, resolve_devices
+from modfs.runtime.tensors import Tensor, Variable, tensor
+from modfs.runtime.values import Value
+
+_MOST_CACHED_PLANS = 64
+
+_Plan = Callable[[Sequence[Any]], Sequence[Value]]
+
+
+class Session:
+    """Runs parts of a graph in the caller's context. With `jit`, XLA compiles them."""
+
+    def __init__(self, graph: Graph, jit: bool = False) -> None:
+        if not isinstance(graph, Graph):
+            raise InvalidArgument(f"a session runs an rt.Graph, not {graph!r:.60}")
+        self.graph = graph
+        self._jit = jit
+        self._plans: dict[object, tuple[list[Node], _Plan]] = {}
+
+    def run(self, fetches: Any, feeds: Mapping[Any, Any] | None = None) -> Any:
+        """Compute `fetches`: symbols, nodes or names, alone or in lists, tuples and dicts.
+
+        The result has the same structure, with a tensor for each symbol and None for each node.
+        `feeds` gives the values of symbols, by symbol or by name.
+        """
+        wanted: list[Symbol | Node] = []
+        _map(lambda fetch: wanted.append(self._find(fetch)), fetches)
+        with _eagerly():
+            fed = self._fed({} if feeds is None else feeds)
+            symbols = tuple(item for item in wanted if isinstance(item, Symbol))
+            targets = tuple(item for item in wanted if isinstance(item, Node))
+            nodes, plan = self._plan(symbols, targets, tuple(fed))
+            resolve_devices(nodes)
+            values = iter([_snapshot(value) for value in plan(list(fed.values()))])
+        results = (next(values) if isinstance(item, Symbol) else None for item in wanted)
+        return _map(lambda _: next(results), fetches)
+
+    def _find(self, fetch: Any) -> Symbol | Node:
+        if isinstance(fetch, Node):
+            return self.graph._own_node(fetch)
+        if isinstance(fetch, str) and ":" not in fetch and not self.graph.node(fetch).outputs:
+            return self.graph.node(fetch)
+        return self.graph.symbol(fetch)
+
+    def _fed(self, feeds: Mapping[Any, Any]) -> dict[Symbol, Value]:
+        if not isinstance(feeds, Mapping):
+            raise InvalidArgument(f"feeds must map symbols or names to values, not {feeds!r:.60}")
+        fed = {}
+        for key, data in feeds.items():
+            symbol = self.graph.symbol(key)
+            if symbol in fed:
+                raise InvalidArgument(f"{symbol.name!r} is fed twice")
+            fed[symbol] = _as_feed(symbol, data)
+        return fed
+
+    def _plan(
+        self, fetches: tuple[Symbol, ...], targets: tuple[Node, ...], fed: tuple[Symbol, ...]
+    ) -> tuple[list[Node], _Plan]:
+        key = fetches, targets, fed
+        if found := self._plans.get(key):
+            return found
+        nodes = prune(fetches, targets, fed)
+        check_fed(nodes, fed)
+
+        def interpreted(values: Sequence[Value]) -> Sequence[Value]:
+            return evaluate(nodes, dict(zip(fed, values, strict=True)), fetches)
+
+        plan: _Plan = interpreted
+        if self._jit:
+            from modfs.runtime.graphs.jit import compiled
+
+            plan = compiled(nodes, fed, fetches)
+        if len(self._plans) >= _MOST_CACHED_PLANS:
+            self._plans.clear()
+        self._plans[key] = nodes, plan
+        return nodes, plan
+
+
+@contextmanager
+def _eagerly() -> Iterator[None]:
+    """Step out of any graph's `with` block, where a run would only add more nodes."""
+    outer, scopes.graph = scopes.graph, None
+    try:
+        yield
+    finally:
+        scopes.graph = outer
+
+
+def _as_feed(symbol: Symbol, data: Any) -> Value:
+    try:
+        if isinstance(data, Tensor | Variable):
+            value = _snapshot(data)
+        else:
+            value = tensor(data, _weak_dtype(data, symbol.dtype))
+    except InvalidArgument as error:
+        raise InvalidArgument(f"cannot feed {symbol.name!r}: {error}") from error
+    if not symbol.spec.admits(value.spec):
+        raise InvalidArgument(f"{symbol.name!r} is {symbol.spec}, and was fed {value.spec}")
+    # A stand-in takes the run's updates, so that neither the feed nor the real variable changes.
+    return Variable(value) if symbol.node.op is VARIABLE else value
+
+
+def _snapshot(value: Value) -> Value:
+    """Return a handle of its own, which no later update or move reaches."""
+    return value.read() if isinstance(value, Variable) else value._alias()
+
+
+def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: _map(function, value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        items = [_map(function, item) for item in tree]
+        return getattr(tree, "_make", type(tree))(items)
+    return function(tree)
