@@ -10,8 +10,9 @@ from modfs import abi, errors
 from modfs.abi import Capability, FileStat
 from modfs.errors import Error
 from modfs.files.content import map, open, read_bytes, write_bytes
-from modfs.files.mounts import configure, flush_caches
-from modfs.files.names import (
+from modfs.files.copying.one import copy, rename
+from modfs.files.copying.trees import copytree, move
+from modfs.files.directories import (
     capabilities,
     exists,
     is_dir,
@@ -24,9 +25,8 @@ from modfs.files.names import (
     stat,
     walk,
 )
+from modfs.files.mounts import configure, flush_caches
 from modfs.files.patterns import escape, glob
-from modfs.files.transfer import copy, rename
-from modfs.files.trees import copytree, move
 from modfs.registry.hooks import hookimpl
 from modfs.registry.plugins import load_plugin, schemes
 

@@ -22,8 +22,8 @@ from modfs.cli.operands import (
     root_of,
 )
 from modfs.errors import InvalidArgument, IsADirectory, NotFound
+from modfs.files.copying.trees import is_index
 from modfs.files.location import Location, locate
-from modfs.files.trees import is_index
 from modfs.threads import map_in_threads
 
 _HINT = "--no-preserve-root allows that"

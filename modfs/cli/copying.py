@@ -24,9 +24,9 @@ from modfs.cli.operands import (
 )
 from modfs.cli.piping import STANDARD_STREAM, receive_from_stdin, send_to_stdout
 from modfs.errors import FailedPrecondition, InvalidArgument, IsADirectory, NotADirectory, NotFound
+from modfs.files.copying.one import is_same
+from modfs.files.copying.trees import is_index
 from modfs.files.location import Location, locate
-from modfs.files.transfer import is_same
-from modfs.files.trees import is_index
 from modfs.threads import map_in_threads
 
 _sources_argument = click.argument("words", metavar="SRC...", nargs=-1, required=True, type=URI)

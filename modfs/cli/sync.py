@@ -6,7 +6,7 @@ import click
 
 from modfs import uri as uris
 from modfs.cli.common import URI, Command, format_size, printable, progress_bar
-from modfs.files.sync import Sync
+from modfs.files.copying.sync import Sync
 
 
 @click.command(cls=Command)

@@ -25,8 +25,8 @@ from modfs.errors import (
     NotADirectory,
     NotFound,
 )
+from modfs.files.copying.one import copy_file, is_same, rename_with, stat_file
 from modfs.files.location import Location, locate
-from modfs.files.transfer import copy_file, is_same, rename_with, stat_file
 from modfs.files.travel import Setup
 from modfs.registry import plugins
 from modfs_fsspec.adapter_files import InputFile, OutputFile, TextOutputFile, describe

@@ -9,7 +9,7 @@ import pytest
 import modfs
 from modfs import checkpoint
 from modfs.errors import FailedPrecondition, InvalidArgument, NotFound, Unavailable
-from modfs.files.sync import Sync
+from modfs.files.copying.sync import Sync
 from modfs_conformance import faults
 
 

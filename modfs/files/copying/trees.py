@@ -21,10 +21,10 @@ from modfs.errors import (
     Unimplemented,
 )
 from modfs.files.content import prepare_write
-from modfs.files.indexes import Index
+from modfs.files.copying.one import copy_file, is_same, rename_with
+from modfs.files.copying.order import Index
 from modfs.files.location import Location, locate
 from modfs.files.progress import Meter, Progress
-from modfs.files.transfer import copy_file, is_same, rename_with
 from modfs.threads import map_in_threads
 from modfs.uri import URILike
 

@@ -25,12 +25,12 @@ from modfs.errors import (
     NotFound,
     PermissionDenied,
 )
-from modfs.files.comparing import are_equal
-from modfs.files.indexes import Index
+from modfs.files.copying.comparing import are_equal
+from modfs.files.copying.one import copy_file, is_same
+from modfs.files.copying.order import Index
+from modfs.files.copying.trees import Tree, contains, is_index
 from modfs.files.location import Location, locate
 from modfs.files.progress import Meter, Progress
-from modfs.files.transfer import copy_file, is_same
-from modfs.files.trees import Tree, contains, is_index
 from modfs.threads import map_in_threads
 
 _PASSES = 8

@@ -1,0 +1,1 @@
+"""Copying, moving and syncing, between any two schemes."""
