@@ -16,15 +16,15 @@ __all__ = ["modfs_fallback_filesystem", "modfs_filesystems", "register"]
 
 @modfs.hookimpl
 def modfs_filesystems() -> Mapping[str, type[FileSystem]]:
-    from modfs_fsspec.bridge import Bridge
+    from modfs_fsspec.bridge.filesystem import Bridge
 
     return {"fsspec": Bridge}
 
 
 @modfs.hookimpl(trylast=True)
 def modfs_fallback_filesystem(scheme: str) -> type[FileSystem] | None:
-    from modfs_fsspec.backend import protocols, refuse_near_miss
-    from modfs_fsspec.bridge import Bridge
+    from modfs_fsspec.bridge.backend import protocols, refuse_near_miss
+    from modfs_fsspec.bridge.filesystem import Bridge
 
     if scheme in protocols():
         return Bridge

@@ -22,8 +22,8 @@ from modfs.abi import (
     WriteOptions,
 )
 from modfs.errors import FailedPrecondition, InvalidArgument, NotADirectory
-from modfs_fsspec.bridge import Bridge
-from modfs_fsspec.readers import DescriptorReader
+from modfs_fsspec.bridge.filesystem import Bridge
+from modfs_fsspec.bridge.readers import DescriptorReader
 from modfs_posix import PosixFileSystem, system
 from modfs_posix.files import destination, is_staging, is_stream, staging_beside
 

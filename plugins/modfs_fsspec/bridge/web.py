@@ -20,8 +20,8 @@ from fsspec.asyn import sync
 from modfs import uri as uris
 from modfs.abi import Capability, Entry, FileStat, FileSystem, RandomAccessFile
 from modfs.errors import Changed, NotADirectory, NotFound, OutOfRange, Unimplemented
-from modfs_fsspec.backend import Backend, error_for_status
-from modfs_fsspec.readers import DescriptorReader, RangeReader
+from modfs_fsspec.bridge.backend import Backend, error_for_status
+from modfs_fsspec.bridge.readers import DescriptorReader, RangeReader
 
 _SENT_AS_WRITTEN = "%/?:@!$&'()*+,;=[]"
 

@@ -29,8 +29,8 @@ from modfs.files.copying.one import copy_file, is_same, rename_with, stat_file
 from modfs.files.location import Location, locate
 from modfs.files.travel import Setup
 from modfs.registry import plugins
-from modfs_fsspec.adapter_files import InputFile, OutputFile, TextOutputFile, describe
-from modfs_fsspec.adapter_stores import Stores, configured
+from modfs_fsspec.adapter.files import InputFile, OutputFile, TextOutputFile, describe
+from modfs_fsspec.adapter.stores import Stores, configured
 
 __all__ = ["register"]
 
@@ -350,7 +350,7 @@ def register(scheme: str) -> str:
     made = type("Adapter", (Adapter,), {"scheme": scheme, "protocol": protocol})
     fsspec.register_implementation(protocol, _classes.setdefault(scheme, made))
     if importlib.util.find_spec("upath"):
-        from modfs_fsspec.adapter_upath import register_path
+        from modfs_fsspec.adapter.upath import register_path
 
         register_path(protocol)
     return protocol

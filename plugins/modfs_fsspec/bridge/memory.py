@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from modfs.abi import Capability, FileStat, RandomAccessFile
-from modfs_fsspec.bridge import Bridge
-from modfs_fsspec.readers import RangeReader
+from modfs_fsspec.bridge.filesystem import Bridge
+from modfs_fsspec.bridge.readers import RangeReader
 
 
 class MemoryBridge(Bridge):

@@ -36,15 +36,15 @@ from modfs.errors import (
     NotFound,
     Unimplemented,
 )
-from modfs_fsspec.backend import Backend, Options, class_for, protocol_of
-from modfs_fsspec.readers import RangeReader
+from modfs_fsspec.bridge.backend import Backend, Options, class_for, protocol_of
+from modfs_fsspec.bridge.readers import RangeReader
 
 # By exact class: what is true of a back end need not be true of one derived from it.
 _SPECIALISTS = {
-    "fsspec.implementations.http.HTTPFileSystem": "modfs_fsspec.web:WebBridge",
-    "fsspec.implementations.local.LocalFileSystem": "modfs_fsspec.local:LocalBridge",
-    "fsspec.implementations.memory.MemoryFileSystem": "modfs_fsspec.memory:MemoryBridge",
-    "s3fs.core.S3FileSystem": "modfs_fsspec.s3:S3Bridge",
+    "fsspec.implementations.http.HTTPFileSystem": "modfs_fsspec.bridge.web:WebBridge",
+    "fsspec.implementations.local.LocalFileSystem": "modfs_fsspec.bridge.local:LocalBridge",
+    "fsspec.implementations.memory.MemoryFileSystem": "modfs_fsspec.bridge.memory:MemoryBridge",
+    "s3fs.core.S3FileSystem": "modfs_fsspec.bridge.s3:S3Bridge",
 }
 _FLAT_PROTOCOLS = {"abfs", "az", "gcs", "gs", "hf", "lakefs", "oci", "oss", "tos"}
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "created")

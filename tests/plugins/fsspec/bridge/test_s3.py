@@ -5,8 +5,8 @@ import pytest
 
 import modfs
 from modfs import Capability, checkpoint, errors
-from modfs_fsspec import s3 as bridge
-from tests.plugins.fsspec.moto_server import serving_s3
+from modfs_fsspec.bridge import s3 as bridge
+from tests.plugins.fsspec.bridge.moto_server import serving_s3
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -35,8 +35,8 @@ from modfs.errors import (
     Unimplemented,
 )
 from modfs.object_store import ObjectStore
-from modfs_fsspec.backend import Backend, class_for
-from modfs_fsspec.readers import RangeReader
+from modfs_fsspec.bridge.backend import Backend, class_for
+from modfs_fsspec.bridge.readers import RangeReader
 
 _PART_SIZE = 16 << 20
 _PARTS_OF_ONE_SIZE = 1000  # Sizes then double, so that S3's 10,000 parts hold any object.

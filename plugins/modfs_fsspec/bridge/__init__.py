@@ -1,0 +1,1 @@
+"""fsspec's stores in modfs."""
