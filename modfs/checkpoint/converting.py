@@ -10,11 +10,12 @@ from modfs.abi import Capability, WriteMode
 from modfs.checkpoint.format.index import SHARD_NAME, SINGLE_NAME
 from modfs.checkpoint.format.names import abridge, make_unique
 from modfs.checkpoint.format.selection import leaves, select, subtree
-from modfs.checkpoint.format.tensors import DTYPES, OutgoingPiece, StoredTensor
+from modfs.checkpoint.format.tensors import OutgoingPiece, StoredTensor
 from modfs.checkpoint.format.tree import flatten
 from modfs.checkpoint.saving.calls import write
 from modfs.checkpoint.saving.shards import Feed, write_shard
 from modfs.checkpoint.sources import Source, with_source
+from modfs.dtypes import DTYPES
 from modfs.errors import AlreadyExists, FailedPrecondition, InvalidArgument, IsADirectory
 from modfs.files.location import Location, locate
 from modfs.files.progress import Meter, Progress

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from modfs.checkpoint.format.tensors import DTYPES
+from modfs.dtypes import DTYPES
 from modfs.errors import InvalidArgument
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]

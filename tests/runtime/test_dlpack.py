@@ -11,7 +11,7 @@ import torch
 from numpy.lib.stride_tricks import as_strided
 
 from modfs import runtime as rt
-from modfs.checkpoint.format.tensors import DTYPES
+from modfs.dtypes import DTYPES
 from modfs.errors import InvalidArgument, Unimplemented
 from modfs.runtime.devices import capsules
 from modfs.runtime.devices.base import Device

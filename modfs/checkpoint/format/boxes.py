@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from modfs.checkpoint.format.tensors import Array, Box, Shape
+from modfs.checkpoint.format.tensors import Box, Shape
+from modfs.dtypes import Array
 
 MAX_SPLIT_AXES = 8
 

@@ -6,42 +6,14 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-import ml_dtypes
-import numpy as np
+from modfs.dtypes import DTYPES, Array
 
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Shape: TypeAlias = tuple[int, ...]
 
 CHUNK_SIZE = 1 << 20
 """The bytes under one checksum. Part of the format; small enough to stay in a core's cache."""
 DIGEST_SIZE = 8
 MAX_DIMENSIONS = 64
-
-# The dtypes of a shard, by the name that NumPy and PyTorch share, with safetensors' code.
-CODES = {
-    "bool": "BOOL",
-    "uint8": "U8",
-    "uint16": "U16",
-    "uint32": "U32",
-    "uint64": "U64",
-    "int8": "I8",
-    "int16": "I16",
-    "int32": "I32",
-    "int64": "I64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e4m3fnuz": "F8_E4M3FNUZ",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e5m2fnuz": "F8_E5M2FNUZ",
-    "float8_e8m0fnu": "F8_E8M0",
-    "bfloat16": "BF16",
-    "float16": "F16",
-    "float32": "F32",
-    "float64": "F64",
-    "complex64": "C64",
-}
-DTYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype(getattr(ml_dtypes, name, name)) for name in [*CODES, "complex128"]
-}
 
 
 class Spec(NamedTuple):

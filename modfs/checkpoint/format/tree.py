@@ -16,10 +16,11 @@ import numpy as np
 
 from modfs.checkpoint.format.limits import MAX_DEPTH, MAX_INDEX_SIZE, MAX_TENSORS
 from modfs.checkpoint.format.names import is_unicode, join, make_unique
-from modfs.checkpoint.format.tensors import DTYPES, OutgoingPiece, Spec, StoredTensor, make_spec
+from modfs.checkpoint.format.tensors import OutgoingPiece, Spec, StoredTensor, make_spec
 from modfs.checkpoint.frameworks.objects import pytree_node, random_state
 from modfs.checkpoint.per_rank import PerRank
 from modfs.checkpoint.protocols.kinds import ArrayKind, dtype_name, kind_of
+from modfs.dtypes import DTYPES
 from modfs.errors import InvalidArgument
 
 _EXACT_IN_JSON = 1 << 53

@@ -8,7 +8,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from modfs.checkpoint.format.tensors import DTYPES, Array, Spec
+from modfs.checkpoint.format.tensors import Spec
+from modfs.dtypes import DTYPES, Array
 
 _HUGE_PAGE = 2 << 20
 _MAX_MAPPINGS = 2048  # Each uses up to three of the 65,530 areas that Linux allows a process.

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from modfs.checkpoint.format.tensors import DTYPES, Array, Box, Spec, StoredTensor
+from modfs.checkpoint.format.tensors import Box, Spec, StoredTensor
 from modfs.checkpoint.loading.allocation import allocate
 from modfs.checkpoint.sources import Source, Target
+from modfs.dtypes import DTYPES, Array
 from modfs.files.progress import Meter
 
 BATCH_SIZE = 128 << 20

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from modfs.checkpoint.format.selection import places, select, select_rank
-from modfs.checkpoint.format.tensors import Array, StoredTensor
+from modfs.checkpoint.format.tensors import StoredTensor
 from modfs.checkpoint.format.tree import fill
 from modfs.checkpoint.loading.allocation import allocate
 from modfs.checkpoint.loading.batches import Delivery, deliver
 from modfs.checkpoint.protocols.kinds import JAX_KEY_PREFIX, ArrayKind, kind_named
 from modfs.checkpoint.protocols.team import team_for
 from modfs.checkpoint.sources import Source, Target, with_source
+from modfs.dtypes import Array
 from modfs.errors import Changed, InvalidArgument, ResourceExhausted
 from modfs.files.location import locate
 from modfs.files.progress import Meter, Progress

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from modfs.abi import Capability
-from modfs.checkpoint.format.tensors import Array
 from modfs.checkpoint.loading.allocation import allocate
 from modfs.checkpoint.loading.batches import Delivery
 from modfs.checkpoint.protocols.hosts import Directions, Host
 from modfs.checkpoint.sources import Source, Target, with_source
+from modfs.dtypes import Array
 from modfs.errors import Changed, NotFound
 from modfs.files.location import Location
 from modfs.files.progress import Meter

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from modfs.checkpoint.format.tensors import Array, Box, StoredTensor
+from modfs.checkpoint.format.tensors import Box, StoredTensor
 from modfs.checkpoint.loading.batches import Delivery, deliver
 from modfs.checkpoint.loading.hosts import HostedRead, hosts_can_read, read_on_hosts
 from modfs.checkpoint.protocols.kinds import ArrayKind, kind_named
 from modfs.checkpoint.sources import Source, Target
+from modfs.dtypes import Array
 from modfs.files.location import Location
 from modfs.files.progress import Meter, Progress
 

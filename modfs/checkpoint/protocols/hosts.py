@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-from modfs.checkpoint.format.tensors import Array
+from modfs.dtypes import Array
 from modfs.files.location import Location
 from modfs.files.mounts import mount_for
 

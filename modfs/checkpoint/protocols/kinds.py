@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from modfs.checkpoint.format.tensors import DTYPES, Array, Shape
+from modfs.checkpoint.format.tensors import Shape
 from modfs.checkpoint.protocols.hosts import Host
+from modfs.dtypes import DTYPES, Array
 from modfs.errors import InvalidArgument, Unimplemented
 from modfs.registry.installed import entry_points
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from modfs.abi import Capability
-from modfs.checkpoint.format.tensors import Array, OutgoingPiece
+from modfs.checkpoint.format.tensors import OutgoingPiece
 from modfs.checkpoint.format.tree import FlatState
 from modfs.checkpoint.protocols.hosts import Directions, Host, Hosted
 from modfs.checkpoint.protocols.kinds import NUMPY, kind_named
@@ -17,6 +17,7 @@ from modfs.checkpoint.protocols.team import ALONE, Team
 from modfs.checkpoint.saving.commit import Transaction
 from modfs.checkpoint.saving.pipeline import collect, write_part
 from modfs.checkpoint.saving.shards import Feed, array_chunks, plan_shards
+from modfs.dtypes import Array
 from modfs.files.location import Location
 from modfs.files.progress import Meter, Progress
 from modfs.files.tuning import threads_for

@@ -13,8 +13,9 @@ from modfs.abi import WriteMode
 from modfs.checkpoint.format import boxes
 from modfs.checkpoint.format.index import Shard, WrittenShard
 from modfs.checkpoint.format.limits import MAX_HEADER_SIZE
-from modfs.checkpoint.format.tensors import CHUNK_SIZE, CODES, DTYPES, OutgoingPiece, Spec, bytes_of
+from modfs.checkpoint.format.tensors import CHUNK_SIZE, OutgoingPiece, Spec, bytes_of
 from modfs.checkpoint.protocols.kinds import kind_named
+from modfs.dtypes import CODES, DTYPES
 from modfs.errors import InvalidArgument
 from modfs.files.location import Location
 from modfs.files.progress import Meter

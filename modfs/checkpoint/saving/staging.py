@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from modfs.checkpoint.format.tensors import Array, OutgoingPiece, bytes_of
+from modfs.checkpoint.format.tensors import OutgoingPiece, bytes_of
 from modfs.checkpoint.protocols.kinds import kind_named
+from modfs.dtypes import Array
 from modfs.errors import ResourceExhausted
 from modfs.files.tuning import local_threads
 from modfs.threads import map_in_threads

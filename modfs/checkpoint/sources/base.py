@@ -6,7 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from modfs.checkpoint.format.tensors import Array, Shape, StoredTensor
+from modfs.checkpoint.format.tensors import Shape, StoredTensor
+from modfs.dtypes import Array
 from modfs.files.progress import Meter
 
 

@@ -12,9 +12,10 @@ from modfs.checkpoint.format import diagnosis
 from modfs.checkpoint.format.index import Shard
 from modfs.checkpoint.format.limits import MAX_HEADER_SIZE, check_tensor_count
 from modfs.checkpoint.format.names import RESERVED
-from modfs.checkpoint.format.tensors import CODES, Piece, StoredTensor, make_shape, make_spec
+from modfs.checkpoint.format.tensors import Piece, StoredTensor, make_shape, make_spec
 from modfs.checkpoint.sources.shard_files import ShardFiles, read_range
 from modfs.checkpoint.sources.sharded import ShardedSource
+from modfs.dtypes import CODES
 from modfs.errors import DataLoss, InvalidArgument, Unimplemented
 from modfs.files.location import Location
 from modfs.files.tuning import threads_for

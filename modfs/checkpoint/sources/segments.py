@@ -8,16 +8,9 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from modfs.checkpoint.format import boxes
-from modfs.checkpoint.format.tensors import (
-    CHUNK_SIZE,
-    DTYPES,
-    Array,
-    Box,
-    Piece,
-    StoredTensor,
-    bytes_of,
-)
+from modfs.checkpoint.format.tensors import CHUNK_SIZE, Box, Piece, StoredTensor, bytes_of
 from modfs.checkpoint.sources.base import Target
+from modfs.dtypes import DTYPES, Array
 from modfs.errors import InvalidArgument
 
 Sink: TypeAlias = Array | Callable[[memoryview], None] | None

@@ -10,7 +10,7 @@ import xxhash
 from modfs.abi import RandomAccessFile
 from modfs.checkpoint.format import boxes
 from modfs.checkpoint.format.index import Shard
-from modfs.checkpoint.format.tensors import CHUNK_SIZE, DIGEST_SIZE, DTYPES, Array, StoredTensor
+from modfs.checkpoint.format.tensors import CHUNK_SIZE, DIGEST_SIZE, StoredTensor
 from modfs.checkpoint.sources.base import Source, Target
 from modfs.checkpoint.sources.segments import (
     LOCAL,
@@ -22,6 +22,7 @@ from modfs.checkpoint.sources.segments import (
     segments_of_box,
 )
 from modfs.checkpoint.sources.shard_files import ShardFiles, explain_size, read_range
+from modfs.dtypes import DTYPES, Array
 from modfs.errors import NotFound
 from modfs.files.progress import Meter
 from modfs.files.tuning import is_remote, threads_for

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from modfs.checkpoint.format.tensors import DTYPES
+from modfs.dtypes import DTYPES
 from modfs.errors import InvalidArgument
 from modfs.runtime.specs import Array, DType
 

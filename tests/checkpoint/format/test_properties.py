@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import modfs
 from modfs import checkpoint
-from modfs.checkpoint.format.tensors import DTYPES
+from modfs.dtypes import DTYPES
 from modfs.errors import DataLoss, InvalidArgument, NotFound, Unimplemented
 from tests.checkpoint.support import INDEX, assert_same, flip, random_array, rewrite_index, shards
 

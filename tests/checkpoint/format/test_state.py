@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as hnp
 
 import modfs
 from modfs import checkpoint
-from modfs.checkpoint.format.tensors import DTYPES
+from modfs.dtypes import DTYPES
 from modfs.errors import InvalidArgument, Unimplemented
 from tests.checkpoint.support import assert_same, random_array, rewrite_index, round_trip
 

@@ -5,7 +5,7 @@ import transformers
 
 import modfs
 from modfs import checkpoint
-from modfs.checkpoint.format.tensors import DTYPES
+from modfs.dtypes import DTYPES
 from modfs.errors import InvalidArgument
 from tests.checkpoint.support import assert_same, random_array, round_trip
 

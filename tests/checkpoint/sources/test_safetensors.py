@@ -11,7 +11,7 @@ import torch
 
 import modfs
 from modfs import checkpoint
-from modfs.checkpoint.format.tensors import CODES, DTYPES
+from modfs.dtypes import CODES, DTYPES
 from modfs.errors import DataLoss, InvalidArgument, NotFound, Unimplemented
 from tests.checkpoint.support import INDEX, LFS_POINTER, assert_same, random_array, shards
 

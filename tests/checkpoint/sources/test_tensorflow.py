@@ -8,7 +8,7 @@ import pytest
 
 import modfs
 from modfs import checkpoint
-from modfs.checkpoint.format.tensors import DTYPES
+from modfs.dtypes import DTYPES
 from modfs.errors import DataLoss
 from tests.checkpoint.support import assert_same, flip
 

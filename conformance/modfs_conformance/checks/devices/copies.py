@@ -9,7 +9,7 @@ import pytest
 
 import modfs.runtime as rt
 from modfs import checkpoint
-from modfs.checkpoint.format.tensors import DTYPES
+from modfs.dtypes import DTYPES
 from modfs.runtime.devices.base import cpu
 from modfs_conformance.checks.devices._tensors import assert_identical, noise, on
 

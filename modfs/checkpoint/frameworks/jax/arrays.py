@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from modfs.checkpoint.format.tensors import Array, Shape
+from modfs.checkpoint.format.tensors import Shape
 from modfs.checkpoint.protocols.kinds import JAX_KEY_PREFIX, ArrayKind, dtype_name, kind_named
+from modfs.dtypes import Array
 from modfs.errors import InvalidArgument
 
 

@@ -9,12 +9,13 @@ import numpy as np
 
 from modfs.checkpoint.format import boxes, diagnosis
 from modfs.checkpoint.format.index import Shard
-from modfs.checkpoint.format.tensors import Array, Piece, StoredTensor, bytes_of
+from modfs.checkpoint.format.tensors import Piece, StoredTensor, bytes_of
 from modfs.checkpoint.sources.base import Target
 from modfs.checkpoint.sources.shard_files import ShardFiles, explain_size
 from modfs.checkpoint.sources.sharded import ShardedSource
 from modfs.checkpoint.sources.tensorflow.index import BundleIndex
 from modfs.checkpoint.sources.tensorflow.leveldb import mask
+from modfs.dtypes import Array
 from modfs.errors import DataLoss, Unimplemented
 from modfs.files.location import Location
 from modfs.files.progress import Meter

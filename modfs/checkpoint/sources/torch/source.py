@@ -8,20 +8,14 @@ from typing import Any
 from modfs.checkpoint.format import boxes
 from modfs.checkpoint.format.limits import MAX_DEPTH, MAX_EXPANDED_SIZE, MAX_REPEATED_VALUES
 from modfs.checkpoint.format.names import join
-from modfs.checkpoint.format.tensors import (
-    DTYPES,
-    Array,
-    Box,
-    OutgoingPiece,
-    StoredTensor,
-    make_spec,
-)
+from modfs.checkpoint.format.tensors import Box, OutgoingPiece, StoredTensor, make_spec
 from modfs.checkpoint.format.tree import flatten, with_metadata
 from modfs.checkpoint.protocols.kinds import kind_named
 from modfs.checkpoint.saving.shards import array_chunks
 from modfs.checkpoint.sources.base import Source, Target
 from modfs.checkpoint.sources.shard_files import ShardFiles
 from modfs.checkpoint.sources.torch.file import TorchFile
+from modfs.dtypes import DTYPES, Array
 from modfs.errors import DataLoss, InvalidArgument, NotFound
 from modfs.files.location import Location
 from modfs.files.progress import Meter
