@@ -32,3 +32,9 @@ CODES = {
 DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(getattr(ml_dtypes, name, name)) for name in [*CODES, "complex128"]
 }
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """Name a dtype of either byte order. The name of an unsupported one serves for the error."""
+    return _NAMES.get(dtype if dtype.isnative else dtype.newbyteorder("=")) or str(dtype)

@@ -11,7 +11,7 @@ from modfs.checkpoint.format.index import SHARD_NAME, SINGLE_NAME
 from modfs.checkpoint.format.names import abridge, make_unique
 from modfs.checkpoint.format.selection import leaves, select, subtree
 from modfs.checkpoint.format.tensors import OutgoingPiece, StoredTensor
-from modfs.checkpoint.format.tree import flatten
+from modfs.checkpoint.frameworks.flatten import flatten
 from modfs.checkpoint.saving.calls import write
 from modfs.checkpoint.saving.shards import Feed, write_shard
 from modfs.checkpoint.sources import Source, with_source

@@ -10,7 +10,6 @@ from modfs.checkpoint.format.names import join
 from modfs.checkpoint.format.tensors import StoredTensor
 from modfs.checkpoint.format.tree import RankValues, with_metadata
 from modfs.checkpoint.per_rank import PerRank
-from modfs.checkpoint.protocols.team import Team
 from modfs.errors import InvalidArgument, NotFound
 
 _NOTHING: Any = object()
@@ -56,17 +55,19 @@ def select(skeleton: Any, keys: Iterable[str], uri: str) -> Any:
     return {} if result is _NOTHING else result
 
 
-def select_rank(node: Any, team: Team, uri: str, name: str | None = None) -> Any:
+def select_rank(node: Any, rank: int, size: int, uri: str, name: str | None = None) -> Any:
     """Keep, of the values that were saved for each rank, this rank's."""
     if type(node) is RankValues:
-        if len(node) != team.size:
+        if len(node) != size:
             raise InvalidArgument(
                 f"{name or 'the state'!r} was saved for each of {len(node)} ranks, not "
-                f"{team.size}; leave it out with keys=, or load without group= to get every rank's",
+                f"{size}; leave it out with keys=, or load without group= to get every rank's",
                 uri,
             )
-        return PerRank(node[team.rank])
-    kept = {key: select_rank(child, team, uri, join(name, key)) for key, child in _children(node)}
+        return PerRank(node[rank])
+    kept = {
+        key: select_rank(child, rank, size, uri, join(name, key)) for key, child in _children(node)
+    }
     if hasattr(node, "_metadata"):
         return with_metadata(kept.items(), node._metadata)
     if isinstance(node, list | tuple):

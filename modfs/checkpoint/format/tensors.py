@@ -14,6 +14,8 @@ CHUNK_SIZE = 1 << 20
 """The bytes under one checksum. Part of the format; small enough to stay in a core's cache."""
 DIGEST_SIZE = 8
 MAX_DIMENSIONS = 64
+JAX_KEY_PREFIX = "jax-key-"
+"""With a generator's name after it, the kind of JAX's typed random keys."""
 
 
 class Spec(NamedTuple):

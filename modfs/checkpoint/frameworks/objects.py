@@ -12,6 +12,10 @@ import numpy as np
 from modfs.checkpoint.format.tensors import StoredTensor
 
 
+class AsSaved:
+    """In a target, takes whatever was saved, as `load` returns it."""
+
+
 class RandomState(NamedTuple):
     """Access to the state of a live generator."""
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from modfs.checkpoint.format.selection import places, select, select_rank
-from modfs.checkpoint.format.tensors import StoredTensor
+from modfs.checkpoint.format.tensors import JAX_KEY_PREFIX, StoredTensor
 from modfs.checkpoint.format.tree import fill
+from modfs.checkpoint.frameworks.lookup import kind_named, team_for
 from modfs.checkpoint.loading.allocation import allocate
 from modfs.checkpoint.loading.batches import Delivery, deliver
-from modfs.checkpoint.protocols.kinds import JAX_KEY_PREFIX, ArrayKind, kind_named
-from modfs.checkpoint.protocols.team import team_for
+from modfs.checkpoint.protocols.kinds import ArrayKind
 from modfs.checkpoint.sources import Source, Target, with_source
 from modfs.dtypes import Array
 from modfs.errors import Changed, InvalidArgument, ResourceExhausted
@@ -89,7 +89,7 @@ def load(
         if names is not None:
             skeleton = select(skeleton, names, location.uri)
         if group is not None:
-            skeleton = select_rank(skeleton, team, location.uri)
+            skeleton = select_rank(skeleton, team.rank, team.size, location.uri)
         if skeleton is not source.skeleton:
             tensors = list(dict.fromkeys(tensor for _, tensor in places(skeleton)))
         kinds = {name: _kind_to_load(name, framework) for name in {t.spec.kind for t in tensors}}

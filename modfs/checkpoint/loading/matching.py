@@ -13,12 +13,19 @@ import numpy as np
 
 from modfs.checkpoint.format.limits import MAX_DEPTH
 from modfs.checkpoint.format.selection import places
-from modfs.checkpoint.format.tensors import Shape, StoredTensor
+from modfs.checkpoint.format.tensors import JAX_KEY_PREFIX, Shape, StoredTensor
 from modfs.checkpoint.format.tree import RankValues, fill
-from modfs.checkpoint.frameworks.objects import RandomState, algorithm_of, pytree_node, random_state
+from modfs.checkpoint.frameworks.lookup import kind_of
+from modfs.checkpoint.frameworks.objects import (
+    AsSaved,
+    RandomState,
+    algorithm_of,
+    pytree_node,
+    random_state,
+)
 from modfs.checkpoint.loading.reads import Reads
 from modfs.checkpoint.per_rank import PerRank
-from modfs.checkpoint.protocols.kinds import JAX_KEY_PREFIX, ArrayKind, kind_of
+from modfs.checkpoint.protocols.kinds import ArrayKind
 from modfs.checkpoint.protocols.team import Team
 from modfs.errors import InvalidArgument
 
@@ -28,10 +35,6 @@ Finish: TypeAlias = Callable[[], Any]
 
 _NUMBER = int | float | np.number | np.bool_
 _SCALAR = _NUMBER | str | bytes | np.generic | None
-
-
-class AsSaved:
-    """In a target, takes whatever was saved, as `load` returns it."""
 
 
 class Plan:
@@ -44,14 +47,14 @@ class Plan:
         self._team = team
         self._kind_of: Callable[[type], ArrayKind | None] = functools.cache(kind_of)
         self._absent: list[tuple[Path, Any]] = []
-        self.finish = self.match(skeleton, target, ())
+        self.finish = self._match(skeleton, target, ())
         self.missing = [
             f"missing from the checkpoint: {_place(path)}"
             for path, value in self._absent
             if not self._is_filled_through_a_tie(value)
         ]
 
-    def match(self, saved: Any, target: Any, path: Path) -> Finish:
+    def _match(self, saved: Any, target: Any, path: Path) -> Finish:
         if len(path) > MAX_DEPTH + 1:
             raise InvalidArgument(f"the target is nested more than {MAX_DEPTH} deep")
         if isinstance(target, PerRank):
@@ -79,9 +82,9 @@ class Plan:
             return lambda: node.rebuild([finish() for finish in children.values()])
         if not isinstance(target, type) and callable(getattr(target, "state_dict", None)):
             return self._stateful(saved, target, path)
-        return self.refuse(target, path, f"unsupported: a {type(target).__name__} holds no state")
+        return self._refuse(target, path, f"unsupported: a {type(target).__name__} holds no state")
 
-    def refuse(self, target: Any, path: Path, reason: str) -> Finish:
+    def _refuse(self, target: Any, path: Path, reason: str) -> Finish:
         """Record a mismatch, whose reason begins with a word and a colon, and keep the target."""
         verdict, _, detail = reason.partition(": ")
         self.unfit.append(f"{verdict}: {_place(path)}: {detail}")
@@ -90,7 +93,7 @@ class Plan:
     def _retyped(self, saved: Any, target: Any, path: Path) -> Finish:
         was = _label(*saved.spec[:3]) if type(saved) is StoredTensor else type(saved).__name__
         reason = f"retyped: saved as {was}, and the target is {type(target).__name__}"
-        return self.refuse(target, path, reason)
+        return self._refuse(target, path, reason)
 
     def _adopt(self, saved: Any) -> Finish:
         for _, tensor in places(saved):
@@ -98,15 +101,15 @@ class Plan:
         return lambda: fill(saved, self.reads.fresh)
 
     def _per_rank(self, saved: Any, target: PerRank, path: Path) -> Finish:
-        match = self._own_value if type(saved) is RankValues else self.match
+        match = self._own_value if type(saved) is RankValues else self._match
         value = match(saved, target.value, path)
         return lambda: PerRank(value())
 
     def _own_value(self, saved: RankValues, target: Any, path: Path) -> Finish:
         if len(saved) == self._team.size:
-            return self.match(saved[self._team.rank], target, path)
+            return self._match(saved[self._team.rank], target, path)
         reason = f"reshaped: saved for each of {len(saved)} ranks, not {self._team.size}"
-        return self.refuse(target, path, reason)
+        return self._refuse(target, path, reason)
 
     def _scalar(self, saved: Any, target: Any, path: Path) -> Finish:
         # A number often starts as 0, and becomes a float or a scalar array in the first step.
@@ -125,7 +128,7 @@ class Plan:
         try:
             dtype, shape = kind.describe(target)
         except ValueError as error:
-            return self.refuse(target, path, f"unsupported: {error}")
+            return self._refuse(target, path, f"unsupported: {error}")
         spec = saved.spec
         is_other_key = spec.kind != kind.name and all(
             name.startswith(JAX_KEY_PREFIX) for name in (spec.kind, kind.name)
@@ -137,11 +140,11 @@ class Plan:
             }
             verdict = " and ".join(word for word, applies in changes.items() if applies)
             was, now = _label(*spec[:3]), _label(kind.name, dtype, shape)
-            return self.refuse(target, path, f"{verdict}: saved as {was}, and the target is {now}")
+            return self._refuse(target, path, f"{verdict}: saved as {was}, and the target is {now}")
         origin = self.reads.origin(kind, target)
         if origin is not None and not _hold_the_same(origin, saved):
             reason = f"tied: it shares memory with {origin.name!r}, but they were saved apart"
-            return self.refuse(target, path, reason)
+            return self._refuse(target, path, reason)
         return self.reads.into(kind, target, saved)
 
     def _is_filled_through_a_tie(self, value: Any) -> bool:
@@ -159,7 +162,7 @@ class Plan:
         children = {}
         for key, child in target.items():
             if key in saved:
-                children[key] = self.match(saved[key], child, (*path, key))
+                children[key] = self._match(saved[key], child, (*path, key))
             else:
                 self._absent.append(((*path, key), child))
                 children[key] = functools.partial(target.__getitem__, key)
@@ -201,20 +204,22 @@ class Plan:
         was, now = algorithm_of(saved), algorithm_of(generator.get())
         if was != now:
             reason = f"retyped: saved from {was or 'no generator'}, and the target is {now}"
-            return self.refuse(target, path, reason)
+            return self._refuse(target, path, reason)
         return _loading(target, generator.set, self._adopt(saved))
 
     def _stateful(self, saved: Any, target: Any, path: Path) -> Finish:
         if not callable(getattr(target, "load_state_dict", None)):
             reason = f"unsupported: a {type(target).__name__} has no load_state_dict()"
-            return self.refuse(target, path, reason)
+            return self._refuse(target, path, reason)
         if sys.modules.get("torch"):
-            from modfs.checkpoint.frameworks.torch.stateful import match_stateful
+            from modfs.checkpoint.frameworks.torch.stateful import expected_state
 
-            load, state = match_stateful(self, saved, target, path)
-            return _loading(target, load, state)
-        state = self.match(saved, target.state_dict(), path)
-        return _loading(target, target.load_state_dict, state)
+            if isinstance(expected := expected_state(saved, target), str):
+                return self._refuse(target, (*path, "param_groups"), expected)
+            state, load = expected
+        else:
+            state, load = target.state_dict(), target.load_state_dict
+        return _loading(target, load, self._match(saved, state, path))
 
 
 def _loading(target: Any, load: Callable[[Any], object], state: Finish) -> Finish:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from modfs.checkpoint.format.tensors import Box, StoredTensor
+from modfs.checkpoint.frameworks.lookup import kind_named
 from modfs.checkpoint.loading.batches import Delivery, deliver
 from modfs.checkpoint.loading.hosts import HostedRead, hosts_can_read, read_on_hosts
-from modfs.checkpoint.protocols.kinds import ArrayKind, kind_named
+from modfs.checkpoint.protocols.kinds import ArrayKind
 from modfs.checkpoint.sources import Source, Target
 from modfs.dtypes import Array
 from modfs.files.location import Location

@@ -5,8 +5,8 @@ from __future__ import annotations
 import warnings
 from typing import Any, TypeVar
 
+from modfs.checkpoint.frameworks.lookup import team_for
 from modfs.checkpoint.loading.matching import Plan
-from modfs.checkpoint.protocols.team import team_for
 from modfs.checkpoint.sources import Source, with_source
 from modfs.errors import Changed, Error, InvalidArgument, ResourceExhausted
 from modfs.files.location import locate

@@ -10,14 +10,15 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
-from modfs.checkpoint.format.tree import FlatState, flatten
+from modfs.checkpoint.frameworks.flatten import FlatState, flatten
+from modfs.checkpoint.frameworks.lookup import team_for
 from modfs.checkpoint.loading.calls import load, verify
 from modfs.checkpoint.loading.restore import restore
 from modfs.checkpoint.manager.record import Record
 from modfs.checkpoint.manager.retention import Retention, whole_number
 from modfs.checkpoint.manager.sigterm import Watch
 from modfs.checkpoint.manager.steps import Status, Step, Steps
-from modfs.checkpoint.protocols.team import Team, team_for
+from modfs.checkpoint.protocols.team import Team
 from modfs.checkpoint.saving.asynchronous import stage_then
 from modfs.checkpoint.saving.calls import write
 from modfs.checkpoint.saving.hosts import leave_on_hosts

@@ -1,26 +1,14 @@
-"""The kinds of array that a checkpoint takes and gives back."""
+"""What a library implements to have its arrays saved and loaded."""
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import sys
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
-
-import numpy as np
 
 from modfs.checkpoint.format.tensors import Shape
 from modfs.checkpoint.protocols.hosts import Host
-from modfs.dtypes import DTYPES, Array
-from modfs.errors import InvalidArgument, Unimplemented
-from modfs.registry.installed import entry_points
-
-ENTRY_POINT_GROUP = "modfs.array_kinds"
-JAX_KEY_PREFIX = "jax-key-"
-"""With a generator's name after it, the kind of JAX's typed random keys."""
+from modfs.dtypes import Array
 
 
 class ArrayKind(ABC):
@@ -89,106 +77,3 @@ class ArrayKind(ABC):
     def assign_handle(self, array: Any, handle: Any) -> Any:
         """Do as `assign` does, with values that are on the array's host already."""
         raise NotImplementedError
-
-
-class NumPyKind(ArrayKind):
-    name = "numpy"
-
-    def owns(self, cls: type) -> bool:
-        return issubclass(cls, np.ndarray)
-
-    def describe(self, array: Array) -> tuple[str, Shape]:
-        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
-            raise ValueError("a masked array would lose its mask; save its data and mask apart")
-        return dtype_name(array.dtype), array.shape
-
-    def to_numpy(self, array: Array) -> Array:
-        return np.asarray(array)
-
-    def from_numpy(self, array: Array, device: Any) -> Array:
-        if device is not None and str(device) != "cpu":
-            raise InvalidArgument(f"NumPy arrays cannot go to {device}; pass framework= as well")
-        return array
-
-    def identity(self, array: Array) -> Hashable:
-        return _address(array), array.strides, array.dtype.isnative
-
-    def is_mutable(self, array: Array) -> bool:
-        return array.flags.writeable and not is_broadcast(array.shape, array.strides)
-
-    def memory(self, array: Array) -> Array | None:
-        return np.asarray(array) if array.dtype.isnative else None
-
-    def assign(self, array: Array, values: Array) -> Array:
-        if not self.is_mutable(array):
-            return values
-        array[...] = values
-        return array
-
-
-NUMPY = NumPyKind()
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-
-
-def _address(array: Array) -> int:
-    try:  # Several times faster than NumPy's way, which counts when the arrays are many.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
-    except (BufferError, TypeError, ValueError):  # Read-only, strided, or not NumPy's own dtype.
-        return array.ctypes.data
-
-
-def dtype_name(dtype: np.dtype[Any]) -> str:
-    """Name a dtype of either byte order. The name of an unsupported one serves for the error."""
-    return _NAMES.get(dtype if dtype.isnative else dtype.newbyteorder("=")) or str(dtype)
-
-
-def is_broadcast(shape: Shape, strides: Shape) -> bool:
-    """Whether several elements lie at one address, so that they cannot take different values."""
-    if 0 not in strides or 0 in shape:
-        return False
-    return any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
-
-
-def kind_of(cls: type) -> ArrayKind | None:
-    """Return the kind that owns a class, if any does."""
-    return next((kind for kind in _candidates() if kind.owns(cls)), None)
-
-
-@functools.cache
-def kind_named(name: str) -> ArrayKind:
-    """Return a built-in or installed kind. The name only picks among those, and is not imported."""
-    if name == NUMPY.name:
-        return NUMPY
-    installed = entry_points(ENTRY_POINT_GROUP)
-    try:
-        if name == "torch":
-            from modfs.checkpoint.frameworks.torch.arrays import TorchKind
-
-            return TorchKind()
-        if name == "jax" or name.startswith(JAX_KEY_PREFIX):
-            from modfs.checkpoint.frameworks.jax.arrays import JaxKeyKind, JaxKind
-
-            return JaxKind() if name == "jax" else JaxKeyKind(name)
-        if name in installed:
-            kind: ArrayKind = installed[name][0].load()()
-            return kind
-    except Exception as error:
-        raise Unimplemented(
-            f"{name} arrays are unavailable ({type(error).__name__}: {error}); "
-            'framework="numpy" loads any checkpoint'
-        ) from error
-    known = ", ".join(sorted({"jax", "numpy", "torch", *installed}))
-    raise Unimplemented(f"{name!r} is no installed kind of array; pass framework= one of {known}")
-
-
-def _candidates() -> Iterator[ArrayKind]:
-    yield NUMPY
-    if sys.modules.get("torch"):  # Otherwise nobody holds a tensor, and importing takes seconds.
-        yield kind_named("torch")
-    if sys.modules.get("jax"):
-        yield kind_named("jax")
-    for name in sorted(entry_points(ENTRY_POINT_GROUP)):
-        try:
-            yield kind_named(name)
-        except Unimplemented as error:
-            warnings.warn(str(error), RuntimeWarning, stacklevel=2)

@@ -59,15 +59,3 @@ class _Alone(Team):
 
 
 ALONE: Team = _Alone()
-
-
-def team_for(group: Any, *, background: bool = False) -> Team:
-    """Return the team for a call's `group=`. This is collective, the first time.
-
-    The thread of asynchronous saves has a team of its own, which the caller's thread asks for.
-    """
-    if group is None:
-        return ALONE
-    from modfs.checkpoint.frameworks.torch.team import torch_team
-
-    return torch_team(group, background)

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from modfs.checkpoint.format.tree import FlatState, flatten
+from modfs.checkpoint.frameworks.flatten import FlatState, flatten
+from modfs.checkpoint.frameworks.lookup import team_for
 from modfs.checkpoint.protocols.hosts import Hosted
-from modfs.checkpoint.protocols.team import Team, team_for
+from modfs.checkpoint.protocols.team import Team
 from modfs.checkpoint.saving.calls import write
 from modfs.checkpoint.saving.hosts import leave_on_hosts
 from modfs.checkpoint.saving.queue import Job
@@ -44,7 +45,7 @@ def stage_then(
     finish: Callable[[FlatState, Team], None], place: Location, state: Any, group: Any
 ) -> Future[None]:
     """Stage a state on every rank, and queue `finish`, which gets the background's own team."""
-    team, background_team = team_for(group), team_for(group, background=True)
+    team, background_team = team_for(group), team_for(group, "background")
     job = Job(place)
 
     def stage() -> FlatState:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from modfs.checkpoint.format import index
-from modfs.checkpoint.format.tree import FlatState, flatten
+from modfs.checkpoint.frameworks.flatten import FlatState, flatten
+from modfs.checkpoint.frameworks.lookup import team_for
 from modfs.checkpoint.protocols.hosts import Hosted
-from modfs.checkpoint.protocols.team import ALONE, Team, team_for
+from modfs.checkpoint.protocols.team import ALONE, Team
 from modfs.checkpoint.saving.commit import Transaction
 from modfs.checkpoint.saving.hosts import leave_on_hosts, write_with_hosts
 from modfs.checkpoint.saving.queue import wait_for_earlier_saves

@@ -10,9 +10,10 @@ from typing import Any
 
 from modfs.abi import Capability
 from modfs.checkpoint.format.tensors import OutgoingPiece
-from modfs.checkpoint.format.tree import FlatState
+from modfs.checkpoint.frameworks.flatten import FlatState
+from modfs.checkpoint.frameworks.lookup import kind_named
+from modfs.checkpoint.frameworks.numpy import NUMPY
 from modfs.checkpoint.protocols.hosts import Directions, Host, Hosted
-from modfs.checkpoint.protocols.kinds import NUMPY, kind_named
 from modfs.checkpoint.protocols.team import ALONE, Team
 from modfs.checkpoint.saving.commit import Transaction
 from modfs.checkpoint.saving.pipeline import collect, write_part

@@ -14,7 +14,7 @@ import xxhash
 from modfs.checkpoint.format import boxes
 from modfs.checkpoint.format.names import join, make_unique
 from modfs.checkpoint.format.tensors import Box, OutgoingPiece, Spec, make_spec
-from modfs.checkpoint.format.tree import FlatState
+from modfs.checkpoint.frameworks.flatten import FlatState
 from modfs.checkpoint.protocols.team import Team
 from modfs.checkpoint.saving.shards import Feed
 from modfs.errors import InvalidArgument

@@ -14,7 +14,7 @@ from modfs.checkpoint.format import boxes
 from modfs.checkpoint.format.index import Shard, WrittenShard
 from modfs.checkpoint.format.limits import MAX_HEADER_SIZE
 from modfs.checkpoint.format.tensors import CHUNK_SIZE, OutgoingPiece, Spec, bytes_of
-from modfs.checkpoint.protocols.kinds import kind_named
+from modfs.checkpoint.frameworks.lookup import kind_named
 from modfs.dtypes import CODES, DTYPES
 from modfs.errors import InvalidArgument
 from modfs.files.location import Location

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from modfs.checkpoint.format.tensors import OutgoingPiece, bytes_of
-from modfs.checkpoint.protocols.kinds import kind_named
+from modfs.checkpoint.frameworks.lookup import kind_named
 from modfs.dtypes import Array
 from modfs.errors import ResourceExhausted
 from modfs.files.tuning import local_threads

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack, suppress
 
-from modfs.checkpoint.format.tree import FlatState
+from modfs.checkpoint.frameworks.flatten import FlatState
 from modfs.checkpoint.protocols.team import Team
 from modfs.checkpoint.saving.commit import Transaction
 from modfs.checkpoint.saving.pipeline import collect, write_part

@@ -9,7 +9,8 @@ import torch
 
 import modfs
 from modfs import checkpoint
-from modfs.checkpoint.format import index, limits, tree
+from modfs.checkpoint.format import index, limits
+from modfs.checkpoint.frameworks import flatten
 from modfs.checkpoint.saving import shards as shard_writer
 from modfs.errors import DataLoss, InvalidArgument
 from tests.checkpoint.support import INDEX, assert_same, rewrite_index, round_trip
@@ -32,7 +33,7 @@ def test_the_manual_states_each_limit():
 
 
 def test_the_most_tensors_that_save_also_load_and_one_more_is_refused(memory_root, monkeypatch):
-    for module in limits, tree, index:
+    for module in limits, flatten, index:
         monkeypatch.setattr(module, "MAX_TENSORS", 3)
     with pytest.raises(InvalidArgument, match=r"state\['t3'\].*tensors over the limit of 3"):
         checkpoint.save(memory_root, tensors(4))

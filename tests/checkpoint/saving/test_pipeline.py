@@ -5,7 +5,7 @@ import pytest
 
 import modfs
 from modfs import checkpoint
-from modfs.checkpoint.format.tree import flatten
+from modfs.checkpoint.frameworks.flatten import flatten
 from modfs.checkpoint.saving.commit import Transaction
 from modfs.checkpoint.saving.pipeline import collect, write_part
 from modfs.checkpoint.saving.shards import array_chunks

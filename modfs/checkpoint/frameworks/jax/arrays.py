@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from modfs.checkpoint.format.tensors import Shape
-from modfs.checkpoint.protocols.kinds import JAX_KEY_PREFIX, ArrayKind, dtype_name, kind_named
-from modfs.dtypes import Array
+from modfs.checkpoint.format.tensors import JAX_KEY_PREFIX, Shape
+from modfs.checkpoint.protocols.kinds import ArrayKind
+from modfs.dtypes import Array, dtype_name
 from modfs.errors import InvalidArgument
 
 
@@ -21,7 +21,7 @@ class JaxKind(ArrayKind):
 
     def variant(self, array: jax.Array) -> ArrayKind:
         if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
-            return kind_named(f"{JAX_KEY_PREFIX}{jax.random.key_impl(array)}")
+            return JaxKeyKind(f"{JAX_KEY_PREFIX}{jax.random.key_impl(array)}")
         return self
 
     def describe(self, array: jax.Array) -> tuple[str, Shape]:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from modfs.checkpoint.format.tensors import Shape
-from modfs.checkpoint.protocols.kinds import ArrayKind, dtype_name, is_broadcast
-from modfs.dtypes import DTYPES, Array
+from modfs.checkpoint.frameworks.numpy import is_broadcast
+from modfs.checkpoint.protocols.kinds import ArrayKind
+from modfs.dtypes import DTYPES, Array, dtype_name
 from modfs.errors import InvalidArgument
 
 _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}

@@ -11,17 +11,18 @@ from torch.optim import LBFGS, Adafactor, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from modfs.checkpoint.format.tensors import StoredTensor
-from modfs.checkpoint.loading.matching import AsSaved, Finish, Path, Plan
+from modfs.checkpoint.frameworks.objects import AsSaved
 
 
-def match_stateful(
-    plan: Plan, saved: Any, target: Any, path: Path
-) -> tuple[Callable[[Any], object], Finish]:
-    """Return the function that loads an object's state, and the one that will give that state."""
+def expected_state(saved: Any, target: Any) -> tuple[Any, Callable[[Any], object]] | str:
+    """Return the state to restore into and the function that loads it.
+
+    For an optimizer of other parameters, return why its `param_groups` are refused.
+    """
     state = target.state_dict()
     if isinstance(target, Optimizer) and _is_optimizers(saved) and _is_optimizers(state):
         if reason := _why_other_parameters(saved["param_groups"], state["param_groups"]):
-            return lambda _: None, plan.refuse(target, (*path, "param_groups"), reason)
+            return reason
         expected = _expected_by_optimizer(saved, state, target)
         # Without `strict`, room that nothing was read into must not become a moment.
         unfilled = [
@@ -31,8 +32,7 @@ def match_stateful(
             and not state["state"].get(number)
             and not _fit(saved["state"][number], blanks)
         ]
-        load = functools.partial(_load_optimizer, target, unfilled)
-        return load, plan.match(saved, expected, path)
+        return expected, functools.partial(_load_optimizer, target, unfilled)
     if isinstance(target, torch.nn.Module) and isinstance(saved, dict):
         for key in state.keys() & saved.keys():
             if str(key).rpartition(".")[2] == "_extra_state":  # Only the module knows its form.
@@ -40,7 +40,7 @@ def match_stateful(
     elif isinstance(target, LRScheduler) and isinstance(saved, dict):
         # These attributes can first appear in a step.
         state = {key: AsSaved for key in saved if str(key).startswith("_")} | state
-    return target.load_state_dict, plan.match(saved, state, path)
+    return state, target.load_state_dict
 
 
 def _is_optimizers(state: Any) -> bool:

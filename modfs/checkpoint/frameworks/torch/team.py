@@ -23,19 +23,19 @@ _T = TypeVar("_T")
 TIMEOUT_VARIABLE = "MODFS_RANK_TIMEOUT"
 DEFAULT_TIMEOUT = 30 * 60
 
-_teams: weakref.WeakKeyDictionary[Any, dict[bool, Team]] = weakref.WeakKeyDictionary()
+_teams: weakref.WeakKeyDictionary[Any, dict[str, Team]] = weakref.WeakKeyDictionary()
 
 
-def torch_team(group: Any, background: bool) -> Team:
+def torch_team(group: Any, purpose: str) -> Team:
     if not isinstance(group, dist.ProcessGroup):
         raise InvalidArgument(
             "group must be a torch.distributed process group that this rank is in, such as "
             f"torch.distributed.group.WORLD, not {group!r:.80}"
         )
     teams = _teams.setdefault(group, {})
-    if background not in teams:
-        teams[background] = _GlooTeam(group, "background" if background else "foreground")
-    return teams[background]
+    if purpose not in teams:
+        teams[purpose] = _GlooTeam(group, purpose)
+    return teams[purpose]
 
 
 class _GlooTeam(Team):

@@ -9,8 +9,9 @@ from modfs.checkpoint.format import boxes
 from modfs.checkpoint.format.limits import MAX_DEPTH, MAX_EXPANDED_SIZE, MAX_REPEATED_VALUES
 from modfs.checkpoint.format.names import join
 from modfs.checkpoint.format.tensors import Box, OutgoingPiece, StoredTensor, make_spec
-from modfs.checkpoint.format.tree import flatten, with_metadata
-from modfs.checkpoint.protocols.kinds import kind_named
+from modfs.checkpoint.format.tree import with_metadata
+from modfs.checkpoint.frameworks.flatten import flatten
+from modfs.checkpoint.frameworks.lookup import kind_named
 from modfs.checkpoint.saving.shards import array_chunks
 from modfs.checkpoint.sources.base import Source, Target
 from modfs.checkpoint.sources.shard_files import ShardFiles

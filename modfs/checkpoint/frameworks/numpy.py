@@ -1,0 +1,66 @@
+"""NumPy's arrays, in which form all others cross to and from the store."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from modfs.checkpoint.format.tensors import Shape
+from modfs.checkpoint.protocols.kinds import ArrayKind
+from modfs.dtypes import Array, dtype_name
+from modfs.errors import InvalidArgument
+
+
+class NumPyKind(ArrayKind):
+    name = "numpy"
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, np.ndarray)
+
+    def describe(self, array: Array) -> tuple[str, Shape]:
+        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+            raise ValueError("a masked array would lose its mask; save its data and mask apart")
+        return dtype_name(array.dtype), array.shape
+
+    def to_numpy(self, array: Array) -> Array:
+        return np.asarray(array)
+
+    def from_numpy(self, array: Array, device: Any) -> Array:
+        if device is not None and str(device) != "cpu":
+            raise InvalidArgument(f"NumPy arrays cannot go to {device}; pass framework= as well")
+        return array
+
+    def identity(self, array: Array) -> Hashable:
+        return _address(array), array.strides, array.dtype.isnative
+
+    def is_mutable(self, array: Array) -> bool:
+        return array.flags.writeable and not is_broadcast(array.shape, array.strides)
+
+    def memory(self, array: Array) -> Array | None:
+        return np.asarray(array) if array.dtype.isnative else None
+
+    def assign(self, array: Array, values: Array) -> Array:
+        if not self.is_mutable(array):
+            return values
+        array[...] = values
+        return array
+
+
+NUMPY = NumPyKind()
+
+
+def _address(array: Array) -> int:
+    try:  # Several times faster than NumPy's way, which counts when the arrays are many.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+    except (BufferError, TypeError, ValueError):  # Read-only, strided, or not NumPy's own dtype.
+        return array.ctypes.data
+
+
+def is_broadcast(shape: Shape, strides: Shape) -> bool:
+    """Whether several elements lie at one address, so that they cannot take different values."""
+    if 0 not in strides or 0 in shape:
+        return False
+    return any(size > 1 and not stride for size, stride in zip(shape, strides, strict=True))
