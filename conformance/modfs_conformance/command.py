@@ -122,12 +122,13 @@ def conformance(
       modfs conformance --plugin ./mine.py mine://host/ -k glob
       modfs conformance --plugin ./my_device.py --device /mine:0
     """
-    from modfs_conformance import report, runner, terminal
+    from modfs_conformance.reports import files, terminal
     from modfs_conformance.results import NONE, Outcome
+    from modfs_conformance.running import runner
     from modfs_conformance.store import Store
 
-    files = {json_file: report.as_json, junit_xml: report.as_junit_xml}
-    for path in filter(None, files):
+    renderers = {json_file: files.as_json, junit_xml: files.as_junit_xml}
+    for path in filter(None, renderers):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("")  # A bad path fails now, and no earlier pass outlives a broken run.
 
@@ -151,7 +152,7 @@ def conformance(
         if failed and exitfirst:
             break
 
-    for file, render in files.items():
+    for file, render in renderers.items():
         if file:
             file.write_text(render(reports), "utf-8")
     terminal.show(reports, seed, time.monotonic() - started)

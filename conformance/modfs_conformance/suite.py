@@ -9,9 +9,9 @@ from typing import ClassVar
 import pytest
 
 from modfs_conformance.results import Check, Outcome, Result
-from modfs_conformance.runner import Harness
+from modfs_conformance.running.runner import Harness
+from modfs_conformance.running.worker import list_checks
 from modfs_conformance.store import CHECKS, Store
-from modfs_conformance.worker import list_checks
 
 _all_checks = functools.cache(list_checks)
 

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from modfs_conformance.results import Outcome
-from modfs_conformance.runner import Harness
+from modfs_conformance.running.runner import Harness
 from tests.conformance.broken import BROKEN, SOUND, scheme_of
 from tests.conformance.broken.bench import PLUGIN, MovableStore
 

@@ -11,8 +11,8 @@ from typing import NamedTuple, Protocol, Self
 from modfs import Capability
 from modfs.errors import InvalidArgument
 from modfs_conformance.results import NONE, Check, Outcome, Report, Result, names
-from modfs_conformance.session import Plan
-from modfs_conformance.worker import Worker
+from modfs_conformance.running.session import Plan
+from modfs_conformance.running.worker import Worker
 
 _LEAST_SECONDS_FOR_HOUSEKEEPING = 15
 _PREPARE = Check("run", "root", "The root is a directory that can be reached and worked in.")

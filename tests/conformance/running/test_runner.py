@@ -2,7 +2,7 @@ import pytest
 
 from modfs import Capability
 from modfs_conformance.results import Check, Outcome, Report, Result
-from modfs_conformance.runner import Settings, examine
+from modfs_conformance.running.runner import Settings, examine
 from modfs_conformance.store import Store
 
 

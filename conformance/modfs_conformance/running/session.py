@@ -18,9 +18,9 @@ import pytest
 
 from modfs import Capability
 from modfs.files.travel import Setup
-from modfs_conformance import explain
-from modfs_conformance.journal import Journal
 from modfs_conformance.results import NONE, Check
+from modfs_conformance.running import explain
+from modfs_conformance.running.journal import Journal
 
 JOURNAL, OUTPUT = "journal", "output"
 DUMP_STACKS = signal.SIGUSR1

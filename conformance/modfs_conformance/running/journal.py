@@ -15,7 +15,7 @@ from typing import Any
 import modfs
 from modfs.abi import COPY_BUFFER_SIZE
 from modfs.files.streams import TextWriter, Writer
-from modfs_conformance.explain import brief
+from modfs_conformance.running.explain import brief
 
 _WRITER_METHODS = "write", "tell", "flush", "sync", "abort", "close", "__exit__"
 _READER_METHODS = "read", "read1", "readinto", "readline", "seek", "tell"

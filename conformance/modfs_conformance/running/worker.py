@@ -17,11 +17,11 @@ from typing import Self
 
 from modfs.errors import FailedPrecondition, InvalidArgument
 from modfs.files.travel import Setup
-from modfs_conformance import session
-from modfs_conformance.explain import section
-from modfs_conformance.journal import last_calls
 from modfs_conformance.results import Check
-from modfs_conformance.session import Plan, Reply
+from modfs_conformance.running import session
+from modfs_conformance.running.explain import section
+from modfs_conformance.running.journal import last_calls
+from modfs_conformance.running.session import Plan, Reply
 
 _SECONDS_TO_START = 120
 _SECONDS_TO_DUMP_STACKS = 0.3
@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.05
 _OUTPUT_LINES_SHOWN = 20
 _HARNESS_FRAME = re.compile(
     r'^(  File "(<string>|.*/(_pytest|pluggy|multiprocessing)/.*|.*/(threading|selectors)\.py'
-    r'|.*/modfs_conformance/(session|journal)\.py)"|Extension modules:).*\n',
+    r'|.*/modfs_conformance/running/(session|journal)\.py)"|Extension modules:).*\n',
     re.MULTILINE,
 )
 _IDLE_THREAD = re.compile(r"^Thread 0x.*\n(?!  File)", re.MULTILINE)

@@ -16,7 +16,7 @@ import modfs
 
 _BYTES_SHOWN = 40
 _LINE_LIMIT = 400
-_OURS = str(Path(__file__).parent) + os.sep
+_OURS = str(Path(__file__).parents[1]) + os.sep
 _CORE = str(Path(modfs.__file__).parent) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 

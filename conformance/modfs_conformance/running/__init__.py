@@ -1,0 +1,1 @@
+"""Running checks in a worker process, and finding out what went wrong there."""
