@@ -20,7 +20,7 @@ from modfs.errors import FailedPrecondition, NotADirectory
 from modfs.registry import options
 from modfs_conformance.results import Outcome, Report, counted
 
-CHECKS = "modfs_conformance.checks"
+CHECKS = "modfs_conformance.checks.stores"
 
 _TREE = {
     "empty.txt": 0,

@@ -1,1 +1,1 @@
-"""The checks, one module for each area of the contract."""
+"""The checks: those of a filesystem in `stores`, and those of a device in `devices`."""

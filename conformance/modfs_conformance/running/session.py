@@ -32,7 +32,7 @@ class Plan(NamedTuple):
     """What a worker is to test."""
 
     package: str
-    """The package whose modules are the areas."""
+    """The package whose modules, at any depth, are the areas."""
     keyword: str = ""
     """An expression that selects among the checks, as pytest's `-k` does."""
     fixtures: object = None
@@ -69,7 +69,7 @@ def serve(connection: Connection, directory: Path, setup: Setup, plan: Plan) -> 
         *("-p", "no:cacheprovider", "-p", "no:faulthandler", "-p", "no:unraisableexception"),
         *("--import-mode=importlib", "--capture=no", "--tb=line", "--color=no", "-qq"),
         *(f"--basetemp={directory / 'scratch'}", f"-k={plan.keyword}"),
-        *map(str, sorted(areas.glob("[!_]*.py"))),
+        *map(str, sorted(areas.rglob("[!_]*.py"), key=lambda area: area.name)),
     ]
     plugins = [_Server(connection, journal, plan.package), plan.fixtures]
     pytest.main(arguments, [plugin for plugin in plugins if plugin])
@@ -95,6 +95,10 @@ class _Server:
         pytest.register_assert_rewrite(self._package)
         for marker in _MARKERS:
             config.addinivalue_line("markers", marker)
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        if isinstance(collector, pytest.Directory):
+            collector.name = ""  # Or `-k` would match the folders, which users never see.
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:

@@ -28,8 +28,8 @@ from modfs.errors import (
     Unavailable,
 )
 from modfs.files.location import locate
-from modfs_conformance.checks._content import MIB, noise
-from modfs_conformance.checks._trees import LONG, brief, files_in, plant
+from modfs_conformance.checks.stores._content import MIB, noise
+from modfs_conformance.checks.stores._trees import LONG, brief, files_in, plant
 
 OLD, NEW = b"the old and longer content", b"new"
 TREE = {"a": b"1", "empty": b"", "run[1]/b": b"2", "run1/b": b"3", "run1/deep/c d": b"4"}

@@ -6,7 +6,7 @@ import pytest
 
 import modfs
 from modfs.errors import DirectoryNotEmpty, NotFound
-from modfs_conformance.checks._content import NEW, files_below, plant, refused
+from modfs_conformance.checks.stores._content import NEW, files_below, plant, refused
 
 safety = pytest.mark.modfs_safety
 

@@ -10,7 +10,7 @@ import pytest
 
 import modfs
 from modfs import errors
-from modfs_conformance.checks._content import files_below, plant, refused
+from modfs_conformance.checks.stores._content import files_below, plant, refused
 
 # For each class: the call and the path that provoke it, then its code, built-in and errno.
 _CASES: dict[str, tuple[Callable[[str], object], str, str, type[Exception], int | None]] = {

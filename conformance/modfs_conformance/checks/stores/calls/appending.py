@@ -6,7 +6,14 @@ import pytest
 
 import modfs
 from modfs import Capability
-from modfs_conformance.checks._content import NEW, OLD, UNBUFFERED, assert_same, files_below, noise
+from modfs_conformance.checks.stores._content import (
+    NEW,
+    OLD,
+    UNBUFFERED,
+    assert_same,
+    files_below,
+    noise,
+)
 from modfs_conformance.declare import needs
 
 

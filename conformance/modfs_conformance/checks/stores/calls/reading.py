@@ -14,7 +14,7 @@ import modfs
 from modfs import Capability
 from modfs.errors import Changed, InvalidArgument, OutOfRange
 from modfs.files.location import locate
-from modfs_conformance.checks._content import (
+from modfs_conformance.checks.stores._content import (
     MIB,
     NEW,
     OLD,

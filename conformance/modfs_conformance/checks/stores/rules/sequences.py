@@ -17,7 +17,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 import modfs
 from modfs.errors import Error
-from modfs_conformance.checks._model import Model, Unspecified
+from modfs_conformance.checks.stores.rules._model import Model, Unspecified
 
 SEARCH_SECONDS, SHRINK_SECONDS = 5, 10
 

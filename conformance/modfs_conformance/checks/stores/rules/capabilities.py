@@ -10,7 +10,7 @@ import pytest
 import modfs
 from modfs import Capability
 from modfs.errors import AlreadyExists, NotFound, Unimplemented
-from modfs_conformance.checks._content import (
+from modfs_conformance.checks.stores._content import (
     MIB,
     NEW,
     OLD,

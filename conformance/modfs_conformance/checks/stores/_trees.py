@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import modfs
 from modfs.abi import COPY_BUFFER_SIZE
-from modfs_conformance.checks._content import files_below
+from modfs_conformance.checks.stores._content import files_below
 
 LONG = 2 * COPY_BUFFER_SIZE + 17
 """A size that no buffer swallows whole."""

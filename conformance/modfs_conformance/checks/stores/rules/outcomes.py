@@ -17,7 +17,7 @@ from modfs.errors import (
     NotFound,
     Unimplemented,
 )
-from modfs_conformance.checks._content import NEW, OLD, files_below, is_flat, plant, refused
+from modfs_conformance.checks.stores._content import NEW, OLD, files_below, is_flat, plant, refused
 from modfs_conformance.declare import needs
 
 OK = None

@@ -14,9 +14,9 @@ from modfs import Capability
 from modfs.checkpoint.format.index import INDEX_NAME
 from modfs.errors import AlreadyExists, DataLoss, Unimplemented
 from modfs.files.location import locate
-from modfs_conformance.checks._racing import watched
-from modfs_conformance.checks._trees import brief, files_in
-from modfs_conformance.checks.stat_cache import caching
+from modfs_conformance.checks.stores._racing import watched
+from modfs_conformance.checks.stores._trees import brief, files_in
+from modfs_conformance.checks.stores.rules.stat_cache import caching
 from modfs_conformance.declare import lacks, needs
 from modfs_conformance.processes import elsewhere
 

@@ -13,9 +13,9 @@ import pytest
 import modfs
 from modfs import Capability
 from modfs.errors import Changed, FailedPrecondition
-from modfs_conformance.checks._content import noise
-from modfs_conformance.checks._racing import MEETING_TIMEOUT, forked, try_to_create
-from modfs_conformance.checks._trees import LONG, brief, files_in, plant
+from modfs_conformance.checks.stores._content import noise
+from modfs_conformance.checks.stores._racing import MEETING_TIMEOUT, forked, try_to_create
+from modfs_conformance.checks.stores._trees import LONG, brief, files_in, plant
 from modfs_conformance.declare import lacks, needs
 from modfs_conformance.processes import Child, die, elsewhere
 

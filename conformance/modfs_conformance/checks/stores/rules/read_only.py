@@ -17,7 +17,7 @@ from modfs import Capability
 from modfs.abi import Entry
 from modfs.errors import IsADirectory, NotADirectory, NotFound, OutOfRange, Unimplemented
 from modfs.files.location import locate
-from modfs_conformance.checks._content import (
+from modfs_conformance.checks.stores._content import (
     MIB,
     NEW,
     assert_checksum_fits,

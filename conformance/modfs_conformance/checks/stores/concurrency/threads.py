@@ -11,15 +11,15 @@ import modfs
 from modfs import Capability
 from modfs.errors import Changed, FailedPrecondition
 from modfs.files.location import locate
-from modfs_conformance.checks._content import noise
-from modfs_conformance.checks._racing import (
+from modfs_conformance.checks.stores._content import noise
+from modfs_conformance.checks.stores._racing import (
     MEETING_TIMEOUT,
     at_once,
     slow_motion,
     try_to_create,
     watched,
 )
-from modfs_conformance.checks._trees import LONG, brief, files_in
+from modfs_conformance.checks.stores._trees import LONG, brief, files_in
 from modfs_conformance.declare import needs
 
 THREADS = 4

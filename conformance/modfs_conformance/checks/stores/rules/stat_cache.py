@@ -14,7 +14,7 @@ from modfs.abi import WriteMode, WriteOptions
 from modfs.errors import NotFound
 from modfs.files.location import locate
 from modfs.registry import options
-from modfs_conformance.checks._trees import plant
+from modfs_conformance.checks.stores._trees import plant
 from modfs_conformance.declare import needs
 
 OLD, NEW = b"old", b"new and longer"

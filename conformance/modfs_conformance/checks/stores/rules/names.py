@@ -7,7 +7,7 @@ import pytest
 import modfs
 from modfs import uri as uris
 from modfs.errors import InvalidArgument, Unimplemented
-from modfs_conformance.checks._content import NEW, files_below, plant, refused
+from modfs_conformance.checks.stores._content import NEW, files_below, plant, refused
 
 # Each name stands beside those that a careless store would take it for.
 _FAMILIES = {

@@ -8,7 +8,7 @@ import pytest
 
 import modfs
 from modfs.files.location import locate
-from modfs_conformance.checks._content import NEW, plant
+from modfs_conformance.checks.stores._content import NEW, plant
 
 _PAGE = 1000
 _TREE = ".dot", "a.txt", "b.txt", "c.bin", "d/a.txt", "d/e/a.txt", "d/e/f.bin", "d2/g.txt", "empty/"

@@ -13,7 +13,7 @@ import pytest
 
 import modfs
 from modfs.files.location import locate
-from modfs_conformance.checks._content import (
+from modfs_conformance.checks.stores._content import (
     KIB,
     MIB,
     NEW,

@@ -1,0 +1,1 @@
+"""Each family of calls, by itself."""

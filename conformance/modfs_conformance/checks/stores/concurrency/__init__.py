@@ -1,0 +1,1 @@
+"""One store, shared by threads and by processes."""
