@@ -22,16 +22,16 @@ from modfs.abi import (
 from modfs.errors import Changed, DirectoryNotEmpty, InvalidArgument, NotFound, PermissionDenied
 from modfs.object_store import ObjectStore
 from modfs_gcs import options as gcs_options
-from modfs_gcs.api import Bucket, Object
-from modfs_gcs.appender import LONGEST_KEY, STAGING_PREFIX, Appender, is_staging
-from modfs_gcs.batch import delete_in_batches
-from modfs_gcs.composite import CompositeWriter
-from modfs_gcs.download import Download, read_latest
-from modfs_gcs.folders import Folders
-from modfs_gcs.reader import Reader, Streams
-from modfs_gcs.retry import Transient
-from modfs_gcs.transport import Transport
-from modfs_gcs.writer import Writer
+from modfs_gcs.client.api import Bucket, Object
+from modfs_gcs.client.batch import delete_in_batches
+from modfs_gcs.client.folders import Folders
+from modfs_gcs.client.retry import Transient
+from modfs_gcs.client.transport import Transport
+from modfs_gcs.reading.download import Download, read_latest
+from modfs_gcs.reading.reader import Reader, Streams
+from modfs_gcs.writing.appender import LONGEST_KEY, STAGING_PREFIX, Appender, is_staging
+from modfs_gcs.writing.composite import CompositeWriter
+from modfs_gcs.writing.writer import Writer
 
 __all__ = ["GCSFileSystem"]
 

@@ -10,10 +10,10 @@ import pytest
 import urllib3
 
 import modfs
-from modfs_gcs import composite, writer
 from modfs_gcs.server import Server
 from modfs_gcs.server.uploads import Uploads
-from modfs_gcs.upload import QUANTUM
+from modfs_gcs.writing import composite, writer
+from modfs_gcs.writing.upload import QUANTUM
 
 SMALL = random.Random(0).randbytes(5000)
 LARGE = random.Random(1).randbytes(5 * QUANTUM + 17)

@@ -8,7 +8,9 @@ import pytest
 
 import modfs
 from modfs import checkpoint, errors
-from modfs_gcs import composite, filesystem, reader
+from modfs_gcs import filesystem
+from modfs_gcs.reading import reader
+from modfs_gcs.writing import composite
 from tests.plugins.gcs.relay import loses_reply, passes, refuses
 
 MIB = 1 << 20

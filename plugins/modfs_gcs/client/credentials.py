@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from modfs.errors import InvalidArgument, PermissionDenied
+from modfs_gcs.client.retry import Transient
 from modfs_gcs.options import Options
-from modfs_gcs.retry import Transient
 
 _PUBLIC_ENDPOINT = "https://storage.googleapis.com"
 SIGN_IN = (

@@ -12,7 +12,8 @@ from modfs.abi import WriteMode
 from modfs.errors import AlreadyExists, DataLoss, InvalidArgument, NotFound, Unavailable
 from modfs.files.location import locate
 from modfs.threads import map_in_threads
-from modfs_gcs import api, writer
+from modfs_gcs.client import api
+from modfs_gcs.writing import writer
 from tests.plugins.gcs.relay import answers, loses_reply, refuses
 
 KIB, MIB = 1024, 1024 * 1024

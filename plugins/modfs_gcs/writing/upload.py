@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from modfs.errors import Changed, DataLoss, Error, Internal, NotFound, Unavailable
 from modfs_gcs import crc32c
-from modfs_gcs.api import JSON_HEADERS, Bucket, Object, describe_upload, new_id
-from modfs_gcs.retry import Transient
-from modfs_gcs.transport import Body, Reply, parse_json
+from modfs_gcs.client.api import JSON_HEADERS, Bucket, Object, describe_upload, new_id
+from modfs_gcs.client.retry import Transient
+from modfs_gcs.client.transport import Body, Reply, parse_json
 
 QUANTUM = 256 * 1024
 """Every chunk but the last is a multiple of this."""

@@ -25,8 +25,8 @@ from modfs.errors import (
     Unavailable,
 )
 from modfs_gcs import crc32c
-from modfs_gcs.retry import CHECKSUM_ATTEMPTS, Transient
-from modfs_gcs.transport import Transport, parse_json
+from modfs_gcs.client.retry import CHECKSUM_ATTEMPTS, Transient
+from modfs_gcs.client.transport import Transport, parse_json
 
 _T = TypeVar("_T")
 Json = dict[str, Any]

@@ -20,9 +20,9 @@ import certifi
 import urllib3
 
 from modfs import errors
-from modfs_gcs.credentials import SIGN_IN, find_account
+from modfs_gcs.client.credentials import SIGN_IN, find_account
+from modfs_gcs.client.retry import Backoff, Transient
 from modfs_gcs.options import Options
-from modfs_gcs.retry import Backoff, Transient
 
 _T = TypeVar("_T")
 Body = Sequence[bytes | memoryview]

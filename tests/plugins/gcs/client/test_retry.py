@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 
 from modfs.errors import InvalidArgument, Unavailable
-from modfs_gcs import retry
+from modfs_gcs.client import retry
+from modfs_gcs.client.retry import Backoff, Transient
 from modfs_gcs.options import Options
-from modfs_gcs.retry import Backoff, Transient
 
 
 @pytest.fixture

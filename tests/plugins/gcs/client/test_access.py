@@ -16,7 +16,7 @@ from modfs.errors import (
     ResourceExhausted,
     Unavailable,
 )
-from modfs_gcs.credentials import find_account
+from modfs_gcs.client.credentials import find_account
 from modfs_gcs.options import Options
 from tests.plugins.gcs.relay import refuses
 

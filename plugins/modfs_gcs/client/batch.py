@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from modfs.errors import Error
 from modfs.threads import map_in_threads
-from modfs_gcs.api import Bucket, new_id, object_path
-from modfs_gcs.retry import Transient
+from modfs_gcs.client.api import Bucket, new_id, object_path
+from modfs_gcs.client.retry import Transient
 
 _MOST_CALLS = 100
 _GONE = re.compile(rb"(?i)Content-ID: <response-(\d+)>\r?\n(?:.+\n)*?\r?\nHTTP/1\.1 204 ")

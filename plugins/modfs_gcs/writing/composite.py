@@ -11,12 +11,12 @@ from modfs.abi import RandomAccessFile, WritableFile, copy_rest
 from modfs.errors import Changed, Error, NotFound, PermissionDenied, Unavailable
 from modfs.threads import map_in_threads
 from modfs_gcs import crc32c
-from modfs_gcs.api import JSON_HEADERS, Bucket, Object, describe_upload, new_id, object_path
-from modfs_gcs.appender import LONGEST_KEY, STAGING_PREFIX
+from modfs_gcs.client.api import JSON_HEADERS, Bucket, Object, describe_upload, new_id, object_path
+from modfs_gcs.client.transport import parse_json
 from modfs_gcs.pages import allocate
-from modfs_gcs.transport import parse_json
-from modfs_gcs.upload import Upload
-from modfs_gcs.writer import Writer
+from modfs_gcs.writing.appender import LONGEST_KEY, STAGING_PREFIX
+from modfs_gcs.writing.upload import Upload
+from modfs_gcs.writing.writer import Writer
 
 LARGE_WRITE = 64 * 1024 * 1024
 _MOST_PARTS = 8

@@ -14,7 +14,7 @@ from modfs.errors import (
     PermissionDenied,
     Unimplemented,
 )
-from modfs_gcs.api import Bucket
+from modfs_gcs.client.api import Bucket
 
 
 class _Namespace(Enum):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 
 from modfs.abi import WritableFile
-from modfs_gcs.api import Bucket, Object
-from modfs_gcs.upload import Upload
+from modfs_gcs.client.api import Bucket, Object
+from modfs_gcs.writing.upload import Upload
 
 CHUNK_SIZE = 8 * 1024 * 1024
 """A file up to this size is one request. A writer holds at most two such chunks."""

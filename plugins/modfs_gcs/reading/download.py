@@ -9,10 +9,10 @@ from contextlib import suppress
 from modfs.errors import Changed, DataLoss, NotFound
 from modfs.threads import map_in_threads
 from modfs_gcs import crc32c
-from modfs_gcs.api import Bucket, Object, object_path
+from modfs_gcs.client.api import Bucket, Object, object_path
+from modfs_gcs.client.retry import CHECKSUM_ATTEMPTS, Transient
+from modfs_gcs.client.transport import PIECE_SIZE, Reply
 from modfs_gcs.pages import prefer_huge_pages
-from modfs_gcs.retry import CHECKSUM_ATTEMPTS, Transient
-from modfs_gcs.transport import PIECE_SIZE, Reply
 
 RANGE_SIZE = 16 * 1024 * 1024
 _MOST_RANGES = 8

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from modfs.abi import WritableFile
 from modfs.errors import AlreadyExists, Changed, Error, NotFound
-from modfs_gcs.api import Bucket, Object, new_id
-from modfs_gcs.retry import Transient
-from modfs_gcs.writer import Writer
+from modfs_gcs.client.api import Bucket, Object, new_id
+from modfs_gcs.client.retry import Transient
+from modfs_gcs.writing.writer import Writer
 
 LONGEST_KEY = 1024
 STAGING_PREFIX = ".modfs-staging-"

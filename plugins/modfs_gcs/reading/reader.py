@@ -10,8 +10,8 @@ from contextlib import suppress
 from modfs.abi import FileStat, RandomAccessFile
 from modfs.errors import Error
 from modfs_gcs import crc32c
-from modfs_gcs.download import Download
 from modfs_gcs.pages import allocate
+from modfs_gcs.reading.download import Download
 
 _SMALL_READ = 1024 * 1024
 _GROWTH = 8

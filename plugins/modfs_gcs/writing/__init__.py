@@ -1,0 +1,1 @@
+"""Writing an object, or appending to one."""
