@@ -4,16 +4,16 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Self
 
-from .access import Access
-from .api import Api
-from .batch import Batches
-from .errors import ApiError
-from .faults import Faults
-from .link import Link
-from .log import Log, Record
-from .store import Settings, Store
-from .uploads import Uploads
-from .wire import Listener
+from modfs_gcs.server.access import Access
+from modfs_gcs.server.apis.batch import Batches
+from modfs_gcs.server.apis.json_api import Api
+from modfs_gcs.server.apis.uploads import Uploads
+from modfs_gcs.server.errors import ApiError
+from modfs_gcs.server.faults import Faults
+from modfs_gcs.server.log import Log, Record
+from modfs_gcs.server.network.link import Link
+from modfs_gcs.server.network.wire import Listener
+from modfs_gcs.server.storage.store import Settings, Store
 
 _SECONDS_TO_NOTICE_CLOSE = 0.02
 

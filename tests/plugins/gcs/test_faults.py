@@ -11,7 +11,7 @@ import urllib3
 
 import modfs
 from modfs_gcs.server import Server
-from modfs_gcs.server.uploads import Uploads
+from modfs_gcs.server.apis.uploads import Uploads
 from modfs_gcs.writing import composite, writer
 from modfs_gcs.writing.upload import QUANTUM
 

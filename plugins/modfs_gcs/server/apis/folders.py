@@ -1,9 +1,9 @@
 """The folders API of a bucket with a hierarchical namespace."""
 
-from .listing import MAX_PAGE_SIZE, Query
-from .messages import Json, Request, Response, expect_string
-from .resources import page_resource, parse_page_token, timestamp
-from .store import Folder, Store
+from modfs_gcs.server.apis.resources import page_resource, parse_page_token, timestamp
+from modfs_gcs.server.messages import Json, Request, Response, expect_string
+from modfs_gcs.server.storage.listing import MAX_PAGE_SIZE, Query
+from modfs_gcs.server.storage.store import Folder, Store
 
 
 class Folders:

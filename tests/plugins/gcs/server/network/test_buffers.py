@@ -1,4 +1,4 @@
-from modfs_gcs.server.buffers import BufferPool
+from modfs_gcs.server.network.buffers import BufferPool
 
 SIZE = 3 << 20
 

@@ -4,11 +4,9 @@ import re
 from collections.abc import Callable
 from urllib.parse import unquote
 
-from .downloads import download
-from .errors import ApiError
-from .folders import Folders
-from .messages import Json, Request, Response, expect_object, expect_string, parse_integer
-from .resources import (
+from modfs_gcs.server.apis.downloads import download
+from modfs_gcs.server.apis.folders import Folders
+from modfs_gcs.server.apis.resources import (
     bucket_resource,
     object_resource,
     page_resource,
@@ -18,10 +16,19 @@ from .resources import (
     parse_target,
     partial_resource,
 )
-from .rewrites import Rewrites
-from .store import Settings, Store, Target
-from .uploads import Uploads
-from .xml_api import XmlApi
+from modfs_gcs.server.apis.rewrites import Rewrites
+from modfs_gcs.server.apis.uploads import Uploads
+from modfs_gcs.server.apis.xml_api import XmlApi
+from modfs_gcs.server.errors import ApiError
+from modfs_gcs.server.messages import (
+    Json,
+    Request,
+    Response,
+    expect_object,
+    expect_string,
+    parse_integer,
+)
+from modfs_gcs.server.storage.store import Settings, Store, Target
 
 Handler = Callable[..., Json | Response]
 """Takes the request and the names in its path. A resource that it returns is sent with a 200."""

@@ -7,14 +7,20 @@ from typing import Any
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
-from .content import Content
-from .downloads import download
-from .errors import ApiError
-from .listing import MAX_PAGE_SIZE, Query
-from .messages import Request, Response, parse_integer
-from .resources import ATTRIBUTE_HEADERS, etag, page_token, parse_page_token, timestamp
-from .store import Attributes, Draft, Object, Store, Target, check_hash
-from .uploads import header_hashes
+from modfs_gcs.server.apis.downloads import download
+from modfs_gcs.server.apis.resources import (
+    ATTRIBUTE_HEADERS,
+    etag,
+    page_token,
+    parse_page_token,
+    timestamp,
+)
+from modfs_gcs.server.apis.uploads import header_hashes
+from modfs_gcs.server.errors import ApiError
+from modfs_gcs.server.messages import Request, Response, parse_integer
+from modfs_gcs.server.storage.content import Content
+from modfs_gcs.server.storage.listing import MAX_PAGE_SIZE, Query
+from modfs_gcs.server.storage.store import Attributes, Draft, Object, Store, Target, check_hash
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""The JSON and XML APIs, which turn requests into operations on the store."""

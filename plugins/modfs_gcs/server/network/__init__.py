@@ -1,0 +1,1 @@
+"""Sockets, and the speed of the link."""
