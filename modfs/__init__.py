@@ -69,7 +69,7 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> ModuleType:
-        # These need NumPy, so they load when first used.
-        if name in ("checkpoint", "runtime"):
+        # These load when first used, since they need NumPy or pickle.
+        if name in ("checkpoint", "extend", "runtime"):
             return importlib.import_module(f"modfs.{name}")
         raise AttributeError(f"module 'modfs' has no attribute {name!r}")

@@ -9,7 +9,7 @@ from modfs import uri as uris
 from modfs.abi import Capability, Entry, FileStat
 from modfs.errors import Error, NotADirectory, NotFound
 from modfs.files.content import prepare_write
-from modfs.files.location import Location, locate
+from modfs.files.location import BoundURI, Location, locate
 from modfs.files.mounts import mounts
 from modfs.uri import URILike
 
@@ -33,7 +33,7 @@ def stat(uri: URILike) -> FileStat:
 
     location = locate(uri)
     cache = location.mount.cache
-    if cache is None:
+    if cache is None or type(uri) is BoundURI:
         return location.stat()
     if (result := cache.get(location.path)) is None:
         ticket = cache.discard(location.path)

@@ -7,7 +7,7 @@ caller's spelling, and keeps the stat cache true. None of them answers from that
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 from modfs import uri as uris
 from modfs.abi import (
@@ -22,31 +22,52 @@ from modfs.abi import (
 from modfs.errors import (
     Error,
     Internal,
+    InvalidArgument,
     NotADirectory,
     NotFound,
     ResourceExhausted,
     Unimplemented,
 )
 from modfs.files.handles import GuardedReader, GuardedWriter
-from modfs.files.mounts import Mount, mount_for
+from modfs.files.mounts import Mount, mount_for, mounts
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+_FindMount = Callable[[str, str, str], Mount]
+
+
+class BoundURI(NamedTuple):
+    """A URI that brings its own way to find its filesystem, in place of `mount_for`."""
+
+    text: str
+    find_mount: _FindMount
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __fspath__(self) -> str:
+        raise InvalidArgument("this call would lose the options of the URI's scope", self.text)
 
 
 def locate(uri: uris.URILike) -> Location:
     """Resolve a URI, loading its scheme's plugin if this is its first use."""
-    text = uri if type(uri) is str else uris.as_text(uri)
+    if type(uri) is BoundURI:
+        text, find_mount = uri
+    else:
+        text, find_mount = uri if type(uri) is str else uris.as_text(uri), mount_for
     scheme, authority, path = uris.parse(text)
-    return Location(mount_for(scheme, authority, text), path, text)
+    return Location(find_mount(scheme, authority, text), path, text, find_mount)
 
 
 class Location:
     """A clean path in a mounted filesystem, and the URI by which the caller knows it."""
 
-    __slots__ = ("fs", "mount", "path", "uri")
+    __slots__ = ("_find_mount", "fs", "mount", "path", "uri")
 
-    def __init__(self, mount: Mount, path: str, uri: str) -> None:
+    def __init__(
+        self, mount: Mount, path: str, uri: str, find_mount: _FindMount = mount_for
+    ) -> None:
+        self._find_mount = find_mount
         self.mount = mount
         self.fs = mount.fs
         self.uri = uri
@@ -63,11 +84,12 @@ class Location:
         return f"Location({self.uri!r})"
 
     def child(self, name: str) -> Location:
-        return Location(self.mount, uris.join(self.path, name), uris.join(self.uri, name))
+        path, uri = uris.join(self.path, name), uris.join(self.uri, name)
+        return Location(self.mount, path, uri, self._find_mount)
 
     @property
     def parent(self) -> Location:
-        return Location(self.mount, uris.parent(self.path), uris.parent(self.uri))
+        return Location(self.mount, uris.parent(self.path), uris.parent(self.uri), self._find_mount)
 
     @property
     def name(self) -> str:
@@ -75,7 +97,8 @@ class Location:
 
     def remounted(self) -> Location:
         """Return this place in the current instance of its filesystem, as after a fork."""
-        return Location(mount_for(*self.mount.key, self.uri), self.path, self.uri)
+        mount = self._find_mount(*self.mount.key, self.uri)
+        return Location(mount, self.path, self.uri, self._find_mount)
 
     def has(self, capability: Capability) -> bool:
         return capability in self.fs.capabilities
@@ -122,8 +145,9 @@ class Location:
 
     def forget(self) -> None:
         """Drop what the stat cache knows of this location."""
-        if self.mount.cache:
-            self.mount.cache.invalidate(self.path)
+        # `modfs.stat` asks the live mount's, and this mount may be a scope's or a replaced one.
+        if (live := mounts.get(self.mount.key)) and live.cache:
+            live.cache.invalidate(self.path)
 
     # Looking.
 

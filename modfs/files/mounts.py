@@ -80,16 +80,21 @@ def start(scheme: str, authority: str, overrides: dict[str, Any] | None = None) 
     return Mount((scheme, authority), fs, cache)
 
 
+def key_of(uri: str) -> tuple[str, str]:
+    """Return the scheme and the authority of a URI that names a whole store, or a whole scheme."""
+    text = uris.as_text(uri)
+    origin, path = uris.split(text)
+    if not origin or path.strip("/"):
+        raise InvalidArgument("options belong to 'scheme://' or to 'scheme://authority'", text)
+    return uris.parse(text)[:2]
+
+
 def configure(uri: str, /, **options: Any) -> None:
     """Set options for one authority (`"gs://bucket"`) or for a whole scheme (`"gs://"`).
 
     Options add to those set before, and None takes one back. Files that are open keep the old ones.
     """
-    text = uris.as_text(uri)
-    origin, path = uris.split(text)
-    if not origin or path.strip("/"):
-        raise InvalidArgument("options belong to 'scheme://' or to 'scheme://authority'", text)
-    scheme, authority, _ = uris.parse(text)
+    scheme, authority = key_of(uri)
     registered_options.update(scheme, authority, options)
     for key, lock in list(_locks.items()):
         if key[0] == scheme and authority in ("", key[1]):

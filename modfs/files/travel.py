@@ -11,16 +11,28 @@ from modfs.registry import options, plugins
 
 
 class Setup(NamedTuple):
-    """What this process was told by `load_plugin` and `configure`. It pickles."""
+    """What this process was told by `load_plugin` and `configure`, for another process to apply.
+
+    It pickles. Options may hold credentials, so guard the pickle as you guard those.
+    """
 
     plugins: tuple[str, ...]
+    """The modules and files that `load_plugin` was given."""
     options: dict[tuple[str, str], bytes]
-    """Pickled apart, since their classes may come from the plugins."""
+    """By scheme and authority. Pickled apart, since their classes may come from the plugins."""
 
     @classmethod
-    def capture(cls) -> Setup:
+    def capture(cls, *, with_options: bool = True) -> Setup:
+        """Return the setup of this process. Environment variables are no part of it.
+
+        Args:
+            with_options: False takes the plugins alone.
+
+        Raises:
+            InvalidArgument: An option cannot be pickled.
+        """
         packed = {}
-        for (scheme, authority), values in list(options.configured.items()):
+        for (scheme, authority), values in list(options.configured.items()) if with_options else ():
             try:
                 packed[scheme, authority] = pickle.dumps(values)
             except Exception as error:
@@ -31,7 +43,14 @@ class Setup(NamedTuple):
         return cls(tuple(plugins.loaded_by_hand), packed)
 
     def apply(self) -> None:
-        """Make this process the same. A store whose options are unchanged keeps its connections."""
+        """Load the plugins here, and replace the options of each store that the setup has any for.
+
+        A store whose options are unchanged since the last `apply` keeps its connections.
+
+        Raises:
+            Error: Whatever `load_plugin` or `configure` raises, as when a plugin's file is not
+                at the same path here.
+        """
         for source in self.plugins:
             plugins.load_plugin(source)
         for (scheme, authority), packed in self.options.items():

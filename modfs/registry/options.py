@@ -45,15 +45,21 @@ def known_options(scheme: str) -> dict[str, Any]:
 
 def update(scheme: str, authority: str, options: Mapping[str, Any]) -> None:
     """Record options. None forgets one. If any is refused, nothing changes."""
+    merged = merge(scheme, configured.get((scheme, authority), {}), options)
+    _settings(scheme, authority, {**configured, (scheme, authority): merged}, partial=True)
+    configured[scheme, authority] = merged
+
+
+def merge(scheme: str, current: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `current` with `options` checked and put on top. None takes one out."""
     known = known_options(scheme)
-    merged = dict(configured.get((scheme, authority), {}))
+    merged = dict(current)
     for name, value in options.items():
         if value is None and name in known:
             merged.pop(name, None)
         else:
             merged[name] = convert(scheme, known, name, value, name)
-    _settings(scheme, authority, {**configured, (scheme, authority): merged}, partial=True)
-    configured[scheme, authority] = merged
+    return merged
 
 
 def settings_for(scheme: str, authority: str, overrides: Mapping[str, Any]) -> Settings:

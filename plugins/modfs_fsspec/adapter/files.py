@@ -7,14 +7,15 @@ import os
 import shutil
 import tempfile
 from types import TracebackType
-from typing import IO, TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
-from modfs.abi import COPY_BUFFER_SIZE, Capability, FileStat, WriteMode
+import modfs
+from modfs import extend
+from modfs.abi import FileStat
 from modfs.errors import AlreadyExists, FailedPrecondition, InvalidArgument
-from modfs.files.location import Location
-from modfs.files.streams import Writer
+from modfs.uri import URILike
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -32,12 +33,10 @@ def describe(name: str, stat: FileStat) -> dict[str, Any]:
 class InputFile(AbstractBufferedFile):  # type: ignore[misc]
     """One version of a file, behind any of fsspec's read caches."""
 
-    DEFAULT_BLOCK_SIZE = COPY_BUFFER_SIZE
+    DEFAULT_BLOCK_SIZE = 128 * 1024
 
-    def __init__(
-        self, fs: AbstractFileSystem, path: str, location: Location, **keywords: Any
-    ) -> None:
-        self._file = location.open_read()
+    def __init__(self, fs: AbstractFileSystem, path: str, uri: URILike, **keywords: Any) -> None:
+        self._file = extend.open_read(uri)
         self.details = describe(path, self._file.stat)
         super().__init__(fs, path, "rb", **{**keywords, "size": self._file.stat.size})
 
@@ -62,49 +61,42 @@ class InputFile(AbstractBufferedFile):  # type: ignore[misc]
 class OutputFile(io.BufferedIOBase):
     """A file that `close` publishes or, without `autocommit`, that `commit` does."""
 
-    _sink: IO[bytes] | None = None
+    _sink: Any = None
+    """The writer from `modfs.open`, or the spool. None once the file has ended."""
 
     def __init__(
-        self, fs: AbstractFileSystem, path: str, location: Location, mode: str, autocommit: bool
+        self, fs: AbstractFileSystem, path: str, uri: URILike, mode: str, autocommit: bool
     ) -> None:
         self.fs = fs
         self.path = path
         self.mode = mode
         self.autocommit = autocommit
-        self._location = location
+        self._uri = uri
         self._start = 0
         # A store may publish appended bytes at any time, so they wait here for the commit.
         self._spooled = mode == "ab" and not autocommit
-        if self._spooled:
-            location.require(Capability.WRITE | Capability.APPEND)
-            self._start = stat.size if (stat := location.stat_if_any()) else 0
-            self._sink = tempfile.TemporaryFile()  # noqa: SIM115
-        else:
-            self._sink = cast(IO[bytes], self._open_writer())
-
-    def _open_writer(self) -> Writer:
-        location = self._location
-        if self.mode == "ab":
-            return Writer(location, location.open_append(), self.mode)
         # A store may wait for the commit to refuse, and fsspec expects the error now.
-        if self.mode == "xb" and location.stat_if_any():
-            raise AlreadyExists("something has that name already", location.uri)
-        mode = WriteMode.CREATE if self.mode == "xb" else WriteMode.REPLACE
-        return Writer(location, location.open_write(mode), self.mode)
+        if mode == "xb" and modfs.exists(uri):
+            raise AlreadyExists("something has that name already", str(uri))
+        self._sink = modfs.open(uri, mode, parents=True)
+        if self._spooled:  # That writer has shown that appending works, and where it starts.
+            self._start = self._sink.tell()
+            self._sink.abort()
+            self._sink = tempfile.TemporaryFile()  # noqa: SIM115
 
-    def _open_sink(self) -> IO[bytes]:
+    def _open_sink(self) -> Any:
         if self._sink is None or self.closed:
-            raise InvalidArgument("the file is closed", self._location.uri)
+            raise InvalidArgument("the file is closed", str(self._uri))
         return self._sink
 
     def writable(self) -> bool:
         return True
 
     def write(self, data: ReadableBuffer, /) -> int:
-        return self._open_sink().write(data)
+        return int(self._open_sink().write(data))
 
     def tell(self) -> int:
-        return self._start + self._open_sink().tell()
+        return self._start + int(self._open_sink().tell())
 
     def flush(self) -> None:
         if self._sink is not None:
@@ -125,18 +117,16 @@ class OutputFile(io.BufferedIOBase):
         with sink:
             if self._spooled:
                 sink.seek(0)
-                with self._open_writer() as writer:
+                with modfs.open(self._uri, "ab") as writer:
                     shutil.copyfileobj(sink, writer)
 
     def discard(self) -> None:
         """Drop all that is not published."""
         sink = self._end()
-        if isinstance(sink, Writer):
-            sink.abort()
-        elif sink is not None:
-            sink.close()
+        if sink is not None:
+            (sink.close if self._spooled else sink.abort)()
 
-    def _end(self) -> IO[bytes] | None:
+    def _end(self) -> Any:
         sink, self._sink = self._sink, None
         super().close()
         return sink

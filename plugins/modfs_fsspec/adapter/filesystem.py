@@ -6,6 +6,7 @@ import datetime
 import importlib.util
 import os
 import pickle
+import posixpath
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,8 +16,9 @@ import fsspec
 from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.utils import isfilelike, stringify_path
 
-from modfs import uri as uris
-from modfs.abi import Capability, Entry, FileStat
+import modfs
+from modfs import extend
+from modfs.abi import Entry, FileStat
 from modfs.errors import (
     AlreadyExists,
     DirectoryNotEmpty,
@@ -24,13 +26,10 @@ from modfs.errors import (
     IsADirectory,
     NotADirectory,
     NotFound,
+    OutOfRange,
 )
-from modfs.files.copying.one import copy_file, is_same, rename_with, stat_file
-from modfs.files.location import Location, locate
-from modfs.files.travel import Setup
-from modfs.registry import plugins
+from modfs.uri import URILike
 from modfs_fsspec.adapter.files import InputFile, OutputFile, TextOutputFile, describe
-from modfs_fsspec.adapter.stores import Stores, configured
 
 __all__ = ["register"]
 
@@ -47,13 +46,26 @@ class Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
     def __init__(self, *, _sent: bytes | None = None, **options: Any) -> None:
         super().__init__()
-        own = {name: value for name, value in options.items() if name not in _GENERIC_OPTIONS}
-        self._stores = Stores(self.scheme, own, _sent)
+        # What `modfs.configure` was told in the process that pickled this, by authority.
+        self._sent: dict[str, dict[str, Any]] = pickle.loads(_sent) if _sent else {}
+        own = {k: v for k, v in options.items() if k not in _GENERIC_OPTIONS and v is not None}
+        self._scope = extend.Scope()
+        for authority, values in {"": {}, **self._sent}.items():
+            self._scope.configure(f"{self.scheme}://{authority}", **values | own)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        setup, sent = self._stores.pack()
+        table = extend.configured(self.scheme)
+        for authority, values in self._sent.items():
+            table[authority] = table.get(authority, {}) | values
         own = {name: value for name, value in self.storage_options.items() if name != "_sent"}
         # Pickled apart, since the classes of options may come from the plugins.
+        try:
+            sent = pickle.dumps(table) if table else None
+        except Exception as error:
+            raise InvalidArgument(
+                f"an option cannot be sent to another process: {error}", f"{self.scheme}://"
+            ) from error
+        setup = extend.Setup.capture(with_options=False)
         return _rebuild, (self.scheme, setup, pickle.dumps(own), sent)
 
     # Names.
@@ -64,7 +76,7 @@ class Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
             return [cls._strip_protocol(one) for one in path]
         text = stringify_path(path).removeprefix(f"{cls.protocol}://")
         text = text.removeprefix(f"{cls.scheme}://")
-        if cls.scheme == uris.LOCAL_SCHEME:
+        if cls.scheme == "file":
             return os.path.abspath(os.path.expanduser(text))
         return text.rstrip("/") or text[:1]
 
@@ -73,44 +85,43 @@ class Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
         head, slash, _ = str(cls._strip_protocol(path)).rpartition("/")
         return head or slash
 
-    def _locate(self, path: str) -> Location:
-        return self._stores.locate(f"{self.scheme}://{self._strip_protocol(path)}")
+    def _uri(self, path: str) -> URILike:
+        return self._scope.bind(f"{self.scheme}://{self._strip_protocol(path)}")
 
-    def _locate_for_writing(self, path: str) -> Location:
-        location = self._locate(path)
-        location.require(Capability.WRITE)
-        self._stores.locate(uris.parent(location.uri)).prepare_dir()
-        return location
+    def _stat_if_any(self, path: str) -> FileStat | None:
+        try:
+            return modfs.stat(self._uri(path))
+        except (NotFound, NotADirectory):
+            return None
 
     # Looking. The defaults take any error for absence; these raise if the store cannot tell.
 
     def info(self, path: str, **_: Any) -> Info:
-        return describe(self._strip_protocol(path), self._locate(path).stat())
+        return describe(self._strip_protocol(path), modfs.stat(self._uri(path)))
 
     def exists(self, path: str, **_: Any) -> bool:
-        return self._locate(path).stat_if_any() is not None
+        return modfs.exists(self._uri(path))
 
     def isdir(self, path: str) -> bool:
-        stat = self._locate(path).stat_if_any()
-        return stat is not None and stat.is_dir
+        return modfs.is_dir(self._uri(path))
 
     def isfile(self, path: str) -> bool:
-        stat = self._locate(path).stat_if_any()
+        stat = self._stat_if_any(path)
         return stat is not None and not stat.is_dir
 
     def modified(self, path: str) -> datetime.datetime:
-        seconds = self._locate(path).stat().mtime_ns / 1e9
+        seconds = modfs.stat(self._uri(path)).mtime_ns / 1e9
         return datetime.datetime.fromtimestamp(seconds, datetime.UTC)
 
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
         path = self._strip_protocol(path)
         try:
-            entries = sorted(self._locate(path).list_dir(), key=lambda entry: entry.name)
+            entries = sorted(extend.list_entries(self._uri(path)), key=lambda entry: entry.name)
         except NotADirectory:
             return [self.info(path) if detail else self.info(path)["name"]]
         if detail:
             return [self._describe(path, entry) for entry in entries]
-        return [uris.join(path, entry.name) for entry in entries]
+        return [posixpath.join(path, entry.name) for entry in entries]
 
     def find(
         self,
@@ -123,7 +134,7 @@ class Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
         if maxdepth is not None and maxdepth < 1:
             raise InvalidArgument("maxdepth must be at least 1")
         path = self._strip_protocol(path)
-        stat = self._locate(path).stat_if_any()
+        stat = self._stat_if_any(path)
         rows = [] if stat is None else [describe(path, stat)]
         if stat is not None and stat.is_dir:
             rows += self._below(path, maxdepth)
@@ -133,9 +144,8 @@ class Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def _below(self, path: str, maxdepth: int | None) -> Iterator[Info]:
         with suppress(NotFound):  # It went after its parent was listed.
             if maxdepth is None:
-                for entry in self._locate(path).list_tree():
-                    if uris.are_names(entry.name.split("/")):
-                        yield self._describe(path, entry)
+                for entry in extend.list_entries(self._uri(path), recursive=True):
+                    yield self._describe(path, entry)
                 return
             for row in self.ls(path):
                 yield row
@@ -143,9 +153,9 @@ class Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
                     yield from self._below(row["name"], maxdepth - 1)
 
     def _describe(self, directory: str, entry: Entry) -> Info:
-        name = uris.join(directory, entry.name)
+        name = posixpath.join(directory, entry.name)
         stat = FileStat(0, 0, True) if entry.is_dir else entry.stat
-        stat = stat or self._locate(name).stat_if_any()
+        stat = stat or self._stat_if_any(name)
         if stat is None or (entry.is_link and entry.is_dir):
             # fsspec enters whatever is called a directory, and links can form a loop.
             return {"name": name, "type": "other", "size": 0, "islink": entry.is_link}
@@ -174,17 +184,20 @@ class Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
     def _open(self, path: str, mode: str = "rb", autocommit: bool = True, **keywords: Any) -> Any:
         if mode == "rb":
-            return InputFile(self, path, self._locate(path), **keywords)
+            return InputFile(self, path, self._uri(path), **keywords)
         if mode not in ("wb", "xb", "ab"):
             raise InvalidArgument(f"{mode!r} is not a mode: use r, w, x or a", path)
-        return OutputFile(self, path, self._locate_for_writing(path), mode, autocommit)
+        return OutputFile(self, path, self._uri(path), mode, autocommit)
 
     def cat_file(
         self, path: str, start: int | None = None, end: int | None = None, **_: Any
     ) -> bytes:
         if min(start or 0, end or 0) >= 0:
             length = None if end is None else max(end - (start or 0), 0)
-            return self._locate(path).read_bytes(start or 0, length)
+            try:
+                return modfs.read_bytes(self._uri(path), start or 0, length)
+            except OutOfRange as error:
+                return error.data
         with self.open(path, cache_type="none") as file:
             start, end, _step = slice(start, end).indices(file.size)
             file.seek(start)
@@ -218,45 +231,55 @@ class Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
         outfile: Any = None,
         **keywords: Any,
     ) -> None:
-        source = self._locate(rpath)
-        if outfile is not None or isfilelike(lpath) or (stat := source.stat()).is_dir:
+        if outfile is not None or isfilelike(lpath):
             super().get_file(rpath, lpath, callback, outfile, **keywords)
             return
-        # The default writes in place, so a failed download would destroy the old file.
-        target = locate(os.path.abspath(lpath))
-        target.parent.prepare_dir()
-        callback.set_size(stat.size)
-        copy_file(source, target, stat.size, False, callback.relative_update)
+        reported = 0
+
+        def report(done: int, total: int) -> None:
+            nonlocal reported
+            if done:
+                callback.relative_update(done - reported)
+            else:
+                callback.set_size(total)
+            reported = done
+
+        try:  # The default writes in place, so a failed download would destroy the old file.
+            modfs.copy(self._uri(rpath), os.path.abspath(lpath), parents=True, progress=report)
+        except IsADirectory:
+            if not self.isdir(rpath):
+                raise
+            super().get_file(rpath, lpath, callback, **keywords)
 
     # Directories, copying, moving and deleting.
 
     def mkdir(self, path: str, create_parents: bool = True, **_: Any) -> None:
-        (self._locate_for_writing(path) if create_parents else self._locate(path)).create_dir()
+        modfs.mkdir(self._uri(path), parents=create_parents)
 
     def makedirs(self, path: str, exist_ok: bool = False) -> None:
-        location = self._locate(path)
-        stat = location.stat_if_any()
+        stat = self._stat_if_any(path)
         if stat is None:
-            location.create_dirs()
+            modfs.makedirs(self._uri(path))
         elif not (exist_ok and stat.is_dir):
-            raise AlreadyExists("something has that name already", location.uri)
+            raise AlreadyExists("something has that name already", str(self._uri(path)))
 
     def rmdir(self, path: str) -> None:
-        self._locate(path).delete_dir()
+        modfs.rmdir(self._uri(path))
 
-    def cp_file(self, path1: str, path2: str, _plan: Any = None, **_: Any) -> None:
-        if _plan is not None:
-            _plan.append((self._strip_protocol(path1), self._strip_protocol(path2)))
+    def cp_file(self, path1: str, path2: str, _pairs: Any = None, **_: Any) -> None:
+        if _pairs is not None:
+            _pairs.append((self._strip_protocol(path1), self._strip_protocol(path2)))
             return
-        source = self._locate(path1)
-        stat = source.stat()
-        if stat.is_dir:
+        try:
+            if self._intrans:
+                with self.open(path1) as reader, self.open(path2, "wb") as writer:
+                    shutil.copyfileobj(reader, writer, self.blocksize)
+            else:
+                modfs.copy(self._uri(path1), self._uri(path2), parents=True)
+        except IsADirectory:
+            if not self.isdir(path1):
+                raise
             self.makedirs(path2, exist_ok=True)
-        elif self._intrans:
-            with self.open(path1) as reader, self.open(path2, "wb") as writer:
-                shutil.copyfileobj(reader, writer, self.blocksize)
-        elif not is_same(source, stat, target := self._locate_for_writing(path2)):
-            copy_file(source, target, stat.size, False, lambda count: None)
 
     def mv(
         self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
@@ -266,35 +289,25 @@ class Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
         if self._strip_protocol(path1) == self._strip_protocol(path2):
             return
         if not recursive and isinstance(path1, str) and self.isdir(path1):
-            raise IsADirectory("is a directory; pass recursive=True", self._locate(path1).uri)
-        plan: list[tuple[str, str]] = []
-        self.copy(path1, path2, recursive=recursive, maxdepth=maxdepth, _plan=plan)
-        for old, new in plan:
+            raise IsADirectory("is a directory; pass recursive=True", str(self._uri(path1)))
+        pairs: list[tuple[str, str]] = []
+        self.copy(path1, path2, recursive=recursive, maxdepth=maxdepth, _pairs=pairs)
+        for old, new in pairs:
             if new.startswith(f"{old}/"):
-                raise InvalidArgument(f"cannot move into itself, as {new}", self._locate(old).uri)
+                raise InvalidArgument(f"cannot move into itself, as {new}", str(self._uri(old)))
         directories = []
-        for old, new in plan:
+        for old, new in pairs:
             if not self.isdir(old):
-                self._move_file(old, new)
+                is_one_store = old.partition("/")[0] == new.partition("/")[0]
+                move = modfs.rename if is_one_store else modfs.move
+                move(self._uri(old), self._uri(new), parents=True)
             elif old != new:
                 self.makedirs(new, exist_ok=True)
                 directories.append(old)
         self._prune(directories)
 
-    def _move_file(self, old: str, new: str) -> None:
-        source = self._locate(old)
-        stat = stat_file(source)
-        target = self._locate_for_writing(new)
-        if is_same(source, stat, target):
-            return
-        if source.mount.key == target.mount.key:
-            rename_with(target.fs.rename, source, target, False)
-        else:
-            copy_file(source, target, stat.size, True, lambda count: None)
-            source.delete_file()
-
     def rm_file(self, path: str) -> None:
-        self._locate(path).delete_file()
+        modfs.remove(self._uri(path))
 
     def rm(self, path: Any, recursive: bool = False, maxdepth: int | None = None) -> None:
         if path == "":
@@ -313,7 +326,7 @@ class Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
             if not recursive:
                 self.rm_file(name)
             elif deleted.isdisjoint(name[:at] for at, c in enumerate(name) if c == "/"):
-                self._locate(name).delete_tree()
+                modfs.rmtree(self._uri(name))
                 deleted.add(name)
 
     def _prune(self, directories: list[str]) -> None:
@@ -342,10 +355,8 @@ _classes: dict[str, type[Adapter]] = {
 
 def register(scheme: str) -> str:
     """Offer a modfs scheme to fsspec in this process, and return its protocol, `modfs+SCHEME`."""
-    if not (isinstance(scheme, str) and uris.SCHEME.fullmatch(scheme)):
-        raise InvalidArgument(f"{scheme!r} is not a scheme: give a bare name, such as 'gs'")
+    extend.configured(scheme)  # It raises unless a plugin serves the scheme.
     scheme = scheme.lower()
-    plugins.owner_of(scheme)
     protocol = f"modfs+{scheme}"
     made = type("Adapter", (Adapter,), {"scheme": scheme, "protocol": protocol})
     fsspec.register_implementation(protocol, _classes.setdefault(scheme, made))
@@ -356,9 +367,9 @@ def register(scheme: str) -> str:
     return protocol
 
 
-def _rebuild(scheme: str, setup: Setup, own: bytes, sent: bytes | None) -> Any:
+def _rebuild(scheme: str, setup: extend.Setup, own: bytes, sent: bytes | None) -> Any:
     setup.apply()
     options = pickle.loads(own)
-    if sent is not None and pickle.loads(sent) != configured(scheme):
+    if sent is not None and pickle.loads(sent) != extend.configured(scheme):
         options["_sent"] = sent
     return fsspec.filesystem(register(scheme), **options)

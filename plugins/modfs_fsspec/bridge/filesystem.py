@@ -8,6 +8,7 @@ from __future__ import annotations
 import glob
 import os
 import pkgutil
+import posixpath
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -16,7 +17,6 @@ from typing import Any
 
 from fsspec.utils import tokenize
 
-from modfs import uri as uris
 from modfs.abi import (
     Capability,
     Entry,
@@ -124,7 +124,7 @@ class Bridge(FileSystem):
         if stat := self._stat_if_any(path):
             return stat
         if path != "/" and not self._flat:
-            self._require_dir(uris.parent(path), path)
+            self._require_dir(_parent(path), path)
         raise NotFound("no such file or directory", self.uri(path))
 
     def list_dir(self, path: str) -> list[Entry]:
@@ -195,7 +195,7 @@ class Bridge(FileSystem):
             return
         stat = self._stat_if_any(path)
         if stat is None:
-            self._require_dir(uris.parent(path), path)
+            self._require_dir(_parent(path), path)
         elif stat.is_dir:
             raise IsADirectory("is a directory", self.uri(path))
 
@@ -245,6 +245,10 @@ class _SpooledWriter(WritableFile):
         self._file.close()
         with suppress(FileNotFoundError):
             os.unlink(self._spool)
+
+
+def _parent(path: str) -> str:
+    return posixpath.dirname(path.rstrip("/") or "/")
 
 
 def _mtime_ns(info: Mapping[str, Any]) -> int:

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from modfs import uri as uris
 from modfs.abi import (
     Capability,
     Entry,
@@ -47,7 +46,7 @@ class LocalBridge(Bridge):
 
     def normalize(self, path: str) -> str:
         # After a link, only the kernel knows where ".." leads, and file:// leaves it so.
-        return path if ".." in path.split("/") else uris.clean(path)
+        return path if ".." in path.split("/") else super().normalize(path)
 
     def native(self, path: str) -> str:
         return path
@@ -145,7 +144,7 @@ class _StagedWriter(WritableFile):
             else:
                 os.replace(self._staging, self._name)
             if self._options.durable:
-                system.sync_path(uris.parent(self._name))
+                system.sync_path(os.path.dirname(self._name))
 
     def abort(self) -> None:
         with suppress(OSError):

@@ -17,7 +17,6 @@ from urllib.parse import quote
 
 from fsspec.asyn import sync
 
-from modfs import uri as uris
 from modfs.abi import Capability, Entry, FileStat, FileSystem, RandomAccessFile
 from modfs.errors import Changed, NotADirectory, NotFound, OutOfRange, Unimplemented
 from modfs_fsspec.bridge.backend import Backend, error_for_status
@@ -40,7 +39,7 @@ class WebBridge(FileSystem):
 
     def normalize(self, path: str) -> str:
         name, mark, query = path.partition("?")
-        clean = uris.clean(name)
+        clean = super().normalize(name)
         slash = "/" if name.endswith("/") and clean != "/" else ""
         return clean + slash + mark + query
 
