@@ -18,7 +18,7 @@ from modfs.checkpoint.format.tensors import (
     Box,
     OutgoingPiece,
     Piece,
-    Spec,
+    StoredSpec,
     StoredTensor,
     make_shape,
     make_spec,
@@ -76,12 +76,12 @@ class Contents(NamedTuple):
 def encode(
     save_id: str,
     tree: Any,
-    specs: Sequence[Spec],
+    specs: Sequence[StoredSpec],
     shards: Sequence[WrittenShard],
     split_names: Mapping[int, str] | None = None,
 ) -> bytes:
     """Return an index. `specs` has each tensor's, and `split_names` names those held as boxes."""
-    types: dict[Spec, int] = {}
+    types: dict[StoredSpec, int] = {}
     tensors = [types.setdefault(spec, len(types)) for spec in specs]
     document = {
         "modfs": {

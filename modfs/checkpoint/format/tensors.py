@@ -18,7 +18,7 @@ JAX_KEY_PREFIX = "jax-key-"
 """With a generator's name after it, the kind of JAX's typed random keys."""
 
 
-class Spec(NamedTuple):
+class StoredSpec(NamedTuple):
     """All about a tensor but its name and contents. Equal tensors share one instance."""
 
     kind: str
@@ -27,7 +27,7 @@ class Spec(NamedTuple):
     nbytes: int
 
 
-def make_spec(kind: str, dtype: str, shape: Any) -> Spec:
+def make_spec(kind: str, dtype: str, shape: Any) -> StoredSpec:
     """Return a spec, or raise `ValueError`. The arguments may come from an untrusted file."""
     if not isinstance(kind, str):
         raise ValueError(f"{kind!r} is not a kind of array")
@@ -36,7 +36,7 @@ def make_spec(kind: str, dtype: str, shape: Any) -> Spec:
     itemsize, sizes = DTYPES[dtype].itemsize, make_shape(shape)
     if math.prod(filter(None, sizes)) * itemsize >= 1 << 63:
         raise ValueError(f"the shape {list(sizes)} is too large")
-    return Spec(kind, dtype, sizes, math.prod(sizes) * itemsize)
+    return StoredSpec(kind, dtype, sizes, math.prod(sizes) * itemsize)
 
 
 def make_shape(sizes: Any) -> Shape:
@@ -74,7 +74,7 @@ class StoredTensor:
     """A tensor that has not been read. Tied places in a tree hold the same instance."""
 
     name: str
-    spec: Spec
+    spec: StoredSpec
     pieces: tuple[Piece, ...]
 
 
@@ -86,11 +86,11 @@ class OutgoingPiece:
     """Its name in the shard's header."""
     tensor: int
     """The tensor's number in the tree."""
-    spec: Spec
+    spec: StoredSpec
     """Of the piece, which for a box is smaller than the tensor."""
     data: Any
     offsets: Shape | None = None
-    whole: Spec | None = None
+    whole: StoredSpec | None = None
     """Of the tensor, if it is spread over ranks."""
     per_rank: str | None = None
     """The name of the `PerRank` value that holds it, if one does."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from modfs.checkpoint.format.limits import MAX_DEPTH, MAX_INDEX_SIZE, MAX_TENSORS
 from modfs.checkpoint.format.names import join, make_unique
-from modfs.checkpoint.format.tensors import OutgoingPiece, Spec, StoredTensor, make_spec
+from modfs.checkpoint.format.tensors import OutgoingPiece, StoredSpec, StoredTensor, make_spec
 from modfs.checkpoint.format.tree import RankValues, encode_scalar
 from modfs.checkpoint.frameworks.lookup import kind_of
 from modfs.checkpoint.frameworks.objects import pytree_node, random_state
@@ -50,7 +50,7 @@ class _Encoder:
         self.tensors: list[OutgoingPiece] = []
         self._ties: dict[Hashable, int] = {}
         self._kinds: dict[type, ArrayKind] = {}
-        self._specs: dict[Hashable, Spec] = {}
+        self._specs: dict[Hashable, StoredSpec] = {}
         self._per_rank: str | None = None
         self._text_size = 0
 
@@ -149,7 +149,7 @@ class _Encoder:
             piece.offsets, piece.whole = offsets, spec
         return node
 
-    def _tensor(self, data: Any, name: str | None, spec: Spec, tie: Hashable) -> Any:
+    def _tensor(self, data: Any, name: str | None, spec: StoredSpec, tie: Hashable) -> Any:
         number = self._ties.setdefault(tie, len(self.tensors))
         if number == len(self.tensors):
             if number == MAX_TENSORS:

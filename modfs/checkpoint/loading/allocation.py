@@ -8,14 +8,14 @@ from contextlib import suppress
 
 import numpy as np
 
-from modfs.checkpoint.format.tensors import Spec
+from modfs.checkpoint.format.tensors import StoredSpec
 from modfs.dtypes import DTYPES, Array
 
 _HUGE_PAGE = 2 << 20
 _MAX_MAPPINGS = 2048  # Each uses up to three of the 65,530 areas that Linux allows a process.
 
 
-def allocate(specs: Sequence[Spec]) -> list[Array]:
+def allocate(specs: Sequence[StoredSpec]) -> list[Array]:
     """Return uninitialized arrays, each of which is freed on its own."""
     large = sum(spec.nbytes >= _HUGE_PAGE for spec in specs)
     align = hasattr(mmap, "MADV_HUGEPAGE") and large <= _MAX_MAPPINGS
@@ -27,7 +27,7 @@ def allocate(specs: Sequence[Spec]) -> list[Array]:
     ]
 
 
-def _on_huge_pages(spec: Spec) -> Array:
+def _on_huge_pages(spec: StoredSpec) -> Array:
     """Start an array on a huge page. Its tail stays on small ones, so that none is wasted."""
     try:
         region = mmap.mmap(-1, spec.nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from modfs.checkpoint.format.tensors import Box, Spec, StoredTensor
+from modfs.checkpoint.format.tensors import Box, StoredSpec, StoredTensor
 from modfs.checkpoint.loading.allocation import allocate
-from modfs.checkpoint.sources import Source, Target
+from modfs.checkpoint.sources import ReadTarget, Source
 from modfs.dtypes import DTYPES, Array
 from modfs.files.progress import Meter
 
 BATCH_SIZE = 128 << 20
 
 
-class Delivery(NamedTuple):
+class BatchedRead(NamedTuple):
     """A tensor, or a box of it, and the function that takes it over."""
 
     tensor: StoredTensor
@@ -24,7 +24,7 @@ class Delivery(NamedTuple):
     box: Box | None = None
 
     @property
-    def spec(self) -> Spec:
+    def spec(self) -> StoredSpec:
         spec = self.tensor.spec
         if self.box is None:
             return spec
@@ -32,24 +32,24 @@ class Delivery(NamedTuple):
         return spec._replace(shape=self.box.shape, nbytes=nbytes)
 
 
-def deliver(source: Source, deliveries: Sequence[Delivery], meter: Meter) -> None:
+def read_in_batches(source: Source, reads: Sequence[BatchedRead], meter: Meter) -> None:
     """Hand over one batch while the next is read.
 
     The handing over stays on the caller's thread, to which the current device and stream belong.
     """
 
-    def read(batch: list[Delivery]) -> list[tuple[Delivery, Array]]:
+    def read(batch: list[BatchedRead]) -> list[tuple[BatchedRead, Array]]:
         pairs = list(zip(batch, allocate([each.spec for each in batch]), strict=True))
-        targets = (Target(d.tensor, out, d.box.offsets if d.box else None) for d, out in pairs)
+        targets = (ReadTarget(d.tensor, out, d.box.offsets if d.box else None) for d, out in pairs)
         source.read(targets, meter)
         return pairs
 
-    def hand_over(pairs: list[tuple[Delivery, Array]]) -> None:
+    def hand_over(pairs: list[tuple[BatchedRead, Array]]) -> None:
         while pairs:
-            delivery, array = pairs.pop()
-            delivery.take(array)
+            wanted, array = pairs.pop()
+            wanted.take(array)
 
-    first, *rest = _batches(deliveries)
+    first, *rest = _batches(reads)
     ready = read(first)
     with ThreadPoolExecutor(1, "modfs-read-ahead") as pool:
         for batch in rest:
@@ -59,14 +59,14 @@ def deliver(source: Source, deliveries: Sequence[Delivery], meter: Meter) -> Non
     hand_over(ready)
 
 
-def _batches(deliveries: Sequence[Delivery]) -> Iterator[list[Delivery]]:
-    batch: list[Delivery] = []
+def _batches(reads: Sequence[BatchedRead]) -> Iterator[list[BatchedRead]]:
+    batch: list[BatchedRead] = []
     size = 0
-    for delivery in deliveries:
-        nbytes = delivery.spec.nbytes
+    for wanted in reads:
+        nbytes = wanted.spec.nbytes
         if batch and size + nbytes > BATCH_SIZE:
             yield batch
             batch, size = [], 0
-        batch.append(delivery)
+        batch.append(wanted)
         size += nbytes
     yield batch

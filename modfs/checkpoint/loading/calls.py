@@ -13,9 +13,9 @@ from modfs.checkpoint.format.tensors import JAX_KEY_PREFIX, StoredTensor
 from modfs.checkpoint.format.tree import fill
 from modfs.checkpoint.frameworks.lookup import kind_named, team_for
 from modfs.checkpoint.loading.allocation import allocate
-from modfs.checkpoint.loading.batches import Delivery, deliver
+from modfs.checkpoint.loading.batches import BatchedRead, read_in_batches
 from modfs.checkpoint.protocols.kinds import ArrayKind
-from modfs.checkpoint.sources import Source, Target, with_source
+from modfs.checkpoint.sources import ReadTarget, Source, with_source
 from modfs.dtypes import Array
 from modfs.errors import Changed, InvalidArgument, ResourceExhausted
 from modfs.files.location import locate
@@ -107,7 +107,7 @@ def load(
                 for tensor, array in _read_arrays(source, tensors, mmap, meter).items():
                     place(tensor, array)
             else:
-                deliver(source, [Delivery(t, partial(place, t)) for t in tensors], meter)
+                read_in_batches(source, [BatchedRead(t, partial(place, t)) for t in tensors], meter)
         return fill(skeleton, arrays.__getitem__), source.save_id
 
     def read_alone() -> tuple[Any, str | None]:
@@ -139,7 +139,7 @@ def _read_arrays(
     mapped = source.map(tensors, meter) if mmap else {}
     rest = [tensor for tensor in tensors if tensor not in mapped]
     arrays = allocate([tensor.spec for tensor in rest])
-    source.read(map(Target, rest, arrays), meter)
+    source.read(map(ReadTarget, rest, arrays), meter)
     return mapped | dict(zip(rest, arrays, strict=True))
 
 
@@ -172,7 +172,7 @@ def verify(uri: URILike, *, progress: Progress | None = None) -> Verification:
         source.prepare(source.tensors)
         nbytes = _nbytes(source.tensors)
         with Meter(progress, nbytes) as meter:
-            source.read((Target(tensor, None) for tensor in source.tensors), meter)
+            source.read((ReadTarget(tensor, None) for tensor in source.tensors), meter)
         return Verification(len(source.tensors), nbytes, source.unchecked)
 
     return with_source(locate(uri), check)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from modfs.abi import Capability
 from modfs.checkpoint.loading.allocation import allocate
-from modfs.checkpoint.loading.batches import Delivery
-from modfs.checkpoint.protocols.hosts import Directions, Host
-from modfs.checkpoint.sources import Source, Target, with_source
+from modfs.checkpoint.loading.batches import BatchedRead
+from modfs.checkpoint.protocols.hosts import Host, PortableLocation
+from modfs.checkpoint.sources import ReadTarget, Source, with_source
 from modfs.dtypes import Array
 from modfs.errors import Changed, NotFound
 from modfs.files.location import Location
@@ -22,7 +22,7 @@ from modfs.threads import map_in_threads
 class HostedRead(NamedTuple):
     host: Host
     take_handle: Callable[[Any], object]
-    delivery: Delivery
+    fallback: BatchedRead
     """The same read, made through this process."""
 
 
@@ -41,9 +41,9 @@ def read_on_hosts(
         shares[each.host].append(each)
 
     def read(host: Host) -> list[Any]:
-        tensors = [each.delivery.tensor for each in shares[host]]
+        tensors = [each.fallback.tensor for each in shares[host]]
         wanted = [numbers[tensor] for tensor in tensors]
-        job = partial(_read_on_host, Directions.to(location), source.save_id, wanted, verify)
+        job = partial(_read_on_host, PortableLocation.of(location), source.save_id, wanted, verify)
         _, handles = host.run(job, [])
         meter.advance(sum(tensor.spec.nbytes for tensor in tensors))
         return handles
@@ -55,20 +55,20 @@ def read_on_hosts(
 
 
 def _read_on_host(
-    directions: Directions, save_id: str | None, numbers: list[int], verify: bool, _: list[Array]
+    place: PortableLocation, save_id: str | None, numbers: list[int], verify: bool, _: list[Array]
 ) -> tuple[None, list[Array]]:
     advice = "it has just been changed, or the processes do not share one store"
 
     def read(source: Source) -> list[Array]:
         if source.save_id != save_id:
-            raise Changed(f"another process finds a different save here; {advice}", directions.uri)
+            raise Changed(f"another process finds a different save here; {advice}", place.uri)
         tensors = [source.tensors[number] for number in numbers]
         source.prepare(tensors)
         arrays = allocate([tensor.spec for tensor in tensors])
-        source.read(map(Target, tensors, arrays), Meter(None, 0))
+        source.read(map(ReadTarget, tensors, arrays), Meter(None, 0))
         return arrays
 
     try:
-        return None, with_source(directions.follow(), read, verify=verify)
+        return None, with_source(place.resolve(), read, verify=verify)
     except NotFound as error:
         raise NotFound(f"{error.message}, for another process; {advice}", error.uri) from error

@@ -37,7 +37,7 @@ _NUMBER = int | float | np.number | np.bool_
 _SCALAR = _NUMBER | str | bytes | np.generic | None
 
 
-class Plan:
+class RestorePlan:
     """What restoring a skeleton into a target would read and do, and what does not match."""
 
     def __init__(self, skeleton: Any, target: Any, team: Team) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 
 from modfs.checkpoint.format.tensors import Box, StoredTensor
 from modfs.checkpoint.frameworks.lookup import kind_named
-from modfs.checkpoint.loading.batches import Delivery, deliver
+from modfs.checkpoint.loading.batches import BatchedRead, read_in_batches
 from modfs.checkpoint.loading.hosts import HostedRead, hosts_can_read, read_on_hosts
 from modfs.checkpoint.protocols.kinds import ArrayKind
-from modfs.checkpoint.sources import Source, Target
+from modfs.checkpoint.sources import ReadTarget, Source
 from modfs.dtypes import Array
 from modfs.files.location import Location
 from modfs.files.progress import Meter, Progress
@@ -20,17 +20,17 @@ class Reads:
     """Collects reads, and touches nothing until `run`."""
 
     def __init__(self) -> None:
-        self._direct: list[Target] = []
+        self._direct: list[ReadTarget] = []
         self._overwritten: list[tuple[ArrayKind, Any]] = []
-        self._deliveries: list[Delivery] = []
+        self._batched: list[BatchedRead] = []
         self._hosted: list[HostedRead] = []
         self._origins: dict[Hashable, StoredTensor] = {}
         self._fresh: dict[StoredTensor, Any] = {}
 
     @property
     def tensors(self) -> list[StoredTensor]:
-        wanted = [each.tensor for each in self._direct] + [d.tensor for d in self._deliveries]
-        wanted += [each.delivery.tensor for each in self._hosted]
+        wanted = [each.tensor for each in self._direct] + [d.tensor for d in self._batched]
+        wanted += [each.fallback.tensor for each in self._hosted]
         return list(dict.fromkeys(wanted))
 
     def origin(self, kind: ArrayKind, array: Any) -> StoredTensor | None:
@@ -48,7 +48,7 @@ class Reads:
             if 0 not in local.shape:
                 self._origins[tie] = tensor
             if (memory := kind.memory(local)) is not None:
-                self._direct.append(Target(tensor, memory, offsets))
+                self._direct.append(ReadTarget(tensor, memory, offsets))
                 self._overwritten.append((kind, array))
                 return outcome.pop
 
@@ -60,11 +60,11 @@ class Reads:
             outcome[0] = kind.assign_handle(array, handle)
 
         if offsets is not None:
-            self._deliveries.append(Delivery(tensor, take, Box(offsets, tuple(local.shape))))
+            self._batched.append(BatchedRead(tensor, take, Box(offsets, tuple(local.shape))))
         elif (host := kind.host(array)) is not None:
-            self._hosted.append(HostedRead(host, take_handle, Delivery(tensor, take)))
+            self._hosted.append(HostedRead(host, take_handle, BatchedRead(tensor, take)))
         else:
-            self._deliveries.append(Delivery(tensor, take))
+            self._batched.append(BatchedRead(tensor, take))
         return outcome.pop
 
     def add_fresh(self, tensor: StoredTensor) -> None:
@@ -76,7 +76,7 @@ class Reads:
             def take(values: Array) -> None:
                 self._fresh[tensor] = kind.from_numpy(values, None)
 
-            self._deliveries.append(Delivery(tensor, take))
+            self._batched.append(BatchedRead(tensor, take))
 
     def fresh(self, tensor: StoredTensor) -> Any:
         return self._fresh[tensor]
@@ -84,18 +84,18 @@ class Reads:
     def run(
         self, source: Source, location: Location, verify: bool, progress: Progress | None
     ) -> None:
-        everything = self._deliveries + [each.delivery for each in self._hosted]
+        everything = self._batched + [each.fallback for each in self._hosted]
         total = sum(target.out.nbytes for target in self._direct if target.out is not None)
-        total += sum(delivery.spec.nbytes for delivery in everything)
+        total += sum(each.spec.nbytes for each in everything)
         for kind, array in self._overwritten:  # First, since a failed read changes them too.
             kind.mark_changed(array)
         with Meter(progress, total) as meter:
             source.read(self._direct, meter)
             if self._hosted and hosts_can_read(source, location):
-                deliver(source, self._deliveries, meter)
+                read_in_batches(source, self._batched, meter)
                 read_on_hosts(source, location, self._hosted, verify, meter)
             else:
-                deliver(source, everything, meter)
+                read_in_batches(source, everything, meter)
 
 
 def _tie(kind: ArrayKind, array: Any) -> Hashable:

@@ -6,7 +6,7 @@ import warnings
 from typing import Any, TypeVar
 
 from modfs.checkpoint.frameworks.lookup import team_for
-from modfs.checkpoint.loading.matching import Plan
+from modfs.checkpoint.loading.matching import RestorePlan
 from modfs.checkpoint.sources import Source, with_source
 from modfs.errors import Changed, Error, InvalidArgument, ResourceExhausted
 from modfs.files.location import locate
@@ -37,14 +37,14 @@ def restore(
     team = team_for(group)
     has_begun = False
 
-    def check(source: Source) -> Plan:
-        plan = Plan(source.skeleton, into, team)
+    def check(source: Source) -> RestorePlan:
+        plan = RestorePlan(source.skeleton, into, team)
         if strict and (mismatches := plan.missing + plan.extra + plan.unfit):
             raise InvalidArgument(_listing("the target does not match", mismatches), location.uri)
         source.prepare(plan.reads.tensors)
         return plan
 
-    def read(source: Source) -> tuple[Plan, str | None]:
+    def read(source: Source) -> tuple[RestorePlan, str | None]:
         nonlocal has_begun
         plan = check(source)
         has_begun = True

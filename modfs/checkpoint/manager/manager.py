@@ -14,9 +14,9 @@ from modfs.checkpoint.frameworks.flatten import FlatState, flatten
 from modfs.checkpoint.frameworks.lookup import team_for
 from modfs.checkpoint.loading.calls import load, verify
 from modfs.checkpoint.loading.restore import restore
-from modfs.checkpoint.manager.record import Record
+from modfs.checkpoint.manager.record import StepRecord
 from modfs.checkpoint.manager.retention import Retention, whole_number
-from modfs.checkpoint.manager.sigterm import Watch
+from modfs.checkpoint.manager.sigterm import SigtermWatch
 from modfs.checkpoint.manager.steps import Status, Step, Steps
 from modfs.checkpoint.protocols.team import Team
 from modfs.checkpoint.saving.asynchronous import stage_then
@@ -63,7 +63,7 @@ class Manager:
         self._pending: list[Future[None]] = []
         self._pid = os.getpid()
         self._closed = False
-        self._watch = Watch() if watch_sigterm else None
+        self._watch = SigtermWatch() if watch_sigterm else None
 
     def __enter__(self) -> Self:
         return self
@@ -252,7 +252,7 @@ class Manager:
             old = next((step for step in steps if step.number == new.number), None)
             removes = {step.number: step.save_id for step in obsolete}
             replaced = (old.save_id, old.metric) if old else (None, None)
-            self._steps.claim(Record(new.number, new.metric, removes, *replaced), old)
+            self._steps.write_record(StepRecord(new.number, new.metric, removes, *replaced), old)
 
         team.by_leader(prepare)
         directory = self._steps.directory(new.number)

@@ -1,4 +1,4 @@
-"""The small file with which a manager claims a step's directory, before it saves there."""
+"""The small file that says a step is a manager's. It is written before the step's shards."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _BODY = len(_OPENING) + 16
 _MAX_SIZE = 64 << 20
 
 
-class Record(NamedTuple):
+class StepRecord(NamedTuple):
     step: int
     metric: float | None
     removes: Mapping[int, str | None]
@@ -29,7 +29,7 @@ class Record(NamedTuple):
     old_metric: float | None
 
 
-def write(directory: Location, record: Record) -> None:
+def write(directory: Location, record: StepRecord) -> None:
     fields = {
         "format": FORMAT,
         **record._asdict(),
@@ -42,7 +42,7 @@ def write(directory: Location, record: Record) -> None:
     directory.child(RECORD_NAME).write_bytes(data, durable=True)
 
 
-def read(directory: Location) -> Record:
+def read(directory: Location) -> StepRecord:
     location = directory.child(RECORD_NAME)
     data = location.read_bytes(0, _MAX_SIZE)
     if data[:_BODY] != _OPENING + xxhash.xxh3_64_hexdigest(data[_BODY:]).encode():
@@ -51,7 +51,7 @@ def read(directory: Location) -> Record:
         fields = json.loads(data)
         if fields["format"] > FORMAT:
             raise Unimplemented("the step's record has a newer format; upgrade modfs", location.uri)
-        return Record(
+        return StepRecord(
             int(fields["step"]),
             None if fields["metric"] is None else float(fields["metric"]),
             {int(step): save_id for step, save_id in fields["removes"].items()},

@@ -10,11 +10,11 @@ from typing import Any
 
 from modfs.errors import FailedPrecondition
 
-_watches: list[Watch] = []
+_watches: list[SigtermWatch] = []
 _previous: Any = signal.SIG_DFL
 
 
-class Watch:
+class SigtermWatch:
     """While it is open, SIGTERM sets `received` and does nothing else."""
 
     def __init__(self) -> None:

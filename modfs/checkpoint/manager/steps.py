@@ -12,7 +12,7 @@ from modfs.abi import Entry
 from modfs.checkpoint.format import index
 from modfs.checkpoint.format.index import INDEX_NAME, SHARD_NAME, SINGLE_NAME, Index
 from modfs.checkpoint.manager import record as step_record
-from modfs.checkpoint.manager.record import RECORD_NAME, Record
+from modfs.checkpoint.manager.record import RECORD_NAME, StepRecord
 from modfs.checkpoint.saving.commit import Transaction
 from modfs.errors import DataLoss, DirectoryNotEmpty, NotFound, Unimplemented
 from modfs.files.location import Location
@@ -102,7 +102,7 @@ class Steps:
                 step.status = Status.DAMAGED
         return step
 
-    def claim(self, record: Record, old: Step | None) -> None:
+    def write_record(self, record: StepRecord, old: Step | None) -> None:
         """Write a step's record, unless a save to its directory would be refused."""
         directory = self.directory(record.step)
         with Transaction(directory, overwrite=True):

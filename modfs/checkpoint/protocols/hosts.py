@@ -35,7 +35,7 @@ class Hosted(NamedTuple):
     handle: Any
 
 
-class Directions(NamedTuple):
+class PortableLocation(NamedTuple):
     """A location, in a form that can be sent to a host, whose working directory may differ."""
 
     key: tuple[str, str]
@@ -43,8 +43,8 @@ class Directions(NamedTuple):
     uri: str
 
     @classmethod
-    def to(cls, location: Location) -> Self:
+    def of(cls, location: Location) -> Self:
         return cls(location.mount.key, location.path, location.uri)
 
-    def follow(self) -> Location:
+    def resolve(self) -> Location:
         return Location(mount_for(*self.key, self.uri), self.path, self.uri)

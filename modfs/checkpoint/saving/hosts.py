@@ -13,7 +13,7 @@ from modfs.checkpoint.format.tensors import OutgoingPiece
 from modfs.checkpoint.frameworks.flatten import FlatState
 from modfs.checkpoint.frameworks.lookup import kind_named
 from modfs.checkpoint.frameworks.numpy import NUMPY
-from modfs.checkpoint.protocols.hosts import Directions, Host, Hosted
+from modfs.checkpoint.protocols.hosts import Host, Hosted, PortableLocation
 from modfs.checkpoint.protocols.team import ALONE, Team
 from modfs.checkpoint.saving.commit import Transaction
 from modfs.checkpoint.saving.pipeline import collect, write_part
@@ -76,12 +76,12 @@ def _send(host: Host, directory: Location, shards: Shards) -> list[Any]:
         name: [dataclasses.replace(piece, data=None) for piece in pieces]
         for name, pieces in shards.items()
     }
-    report, _ = host.run(partial(_write_on_host, Directions.to(directory), outlines), handles)
+    report, _ = host.run(partial(_write_on_host, PortableLocation.of(directory), outlines), handles)
     return report
 
 
 def _write_on_host(
-    directions: Directions, outlines: Shards, arrays: list[Array]
+    place: PortableLocation, outlines: Shards, arrays: list[Array]
 ) -> tuple[list[Any], list[Array]]:
     data = iter(arrays)
     shards = {
@@ -91,5 +91,5 @@ def _write_on_host(
         ]
         for name, pieces in outlines.items()
     }
-    directory = directions.follow()
+    directory = place.resolve()
     return write_part(directory, shards, array_chunks, threads_for(directory)), []

@@ -11,7 +11,7 @@ from typing import Any
 
 from modfs.checkpoint.format import index
 from modfs.checkpoint.format.index import Index, Shard, WrittenShard
-from modfs.checkpoint.format.tensors import OutgoingPiece, Spec, make_spec
+from modfs.checkpoint.format.tensors import OutgoingPiece, StoredSpec, make_spec
 from modfs.checkpoint.saving.commit import Transaction
 from modfs.checkpoint.saving.shards import Feed, write_shards
 from modfs.errors import DataLoss, FailedPrecondition, InvalidArgument
@@ -39,7 +39,7 @@ def write_part(
 def collect(
     transaction: Transaction,
     tree: Any,
-    specs: Sequence[Spec],
+    specs: Sequence[StoredSpec],
     split_names: Mapping[int, str],
     reports: Iterable[list[Any]],
 ) -> bytes:
@@ -75,7 +75,7 @@ def _describe(written: WrittenShard) -> Any:
     return [name, size, header_size, header_digest.hex(), rows, digests.hex()]
 
 
-def _recall(record: Any, specs: Sequence[Spec]) -> WrittenShard:
+def _recall(record: Any, specs: Sequence[StoredSpec]) -> WrittenShard:
     name, size, header_size, header_digest, rows, digests = record
     pieces = []
     for key, number, offsets, shape in rows:

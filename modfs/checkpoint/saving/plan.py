@@ -13,7 +13,7 @@ import xxhash
 
 from modfs.checkpoint.format import boxes
 from modfs.checkpoint.format.names import join, make_unique
-from modfs.checkpoint.format.tensors import Box, OutgoingPiece, Spec, make_spec
+from modfs.checkpoint.format.tensors import Box, OutgoingPiece, StoredSpec, make_spec
 from modfs.checkpoint.frameworks.flatten import FlatState
 from modfs.checkpoint.protocols.team import Team
 from modfs.checkpoint.saving.shards import Feed
@@ -27,12 +27,12 @@ class Division(NamedTuple):
     """The whole checkpoint, and this rank's share of it."""
 
     tree: Any
-    specs: list[Spec]
+    specs: list[StoredSpec]
     split_names: dict[int, str]
     share: list[OutgoingPiece]
 
 
-class _Held(NamedTuple):
+class _HeldPiece(NamedTuple):
     """A piece, and the ranks that could write it. Its data is this rank's, if it is among them."""
 
     piece: OutgoingPiece
@@ -55,7 +55,7 @@ def divide(team: Team, state: FlatState, feed: Feed, threads: int) -> Division:
             if rank == team.rank:
                 piece.data, numbers[own[position].tensor] = own[position].data, piece.tensor
             specs.append(piece.spec)
-            held.append(_Held(piece, [rank]))
+            held.append(_HeldPiece(piece, [rank]))
     make_unique([piece for piece, _ in held])
 
     slots: list[list[Any]] = []
@@ -141,9 +141,9 @@ def _show(node: Any) -> str:
 
 def _find_holders(
     team: Team, common: Sequence[OutgoingPiece]
-) -> tuple[list[_Held], dict[int, str]]:
+) -> tuple[list[_HeldPiece], dict[int, str]]:
     regions = team.gather([piece.whole and [piece.offsets, piece.spec.shape] for piece in common])
-    held: list[_Held] = []
+    held: list[_HeldPiece] = []
     split_names: dict[int, str] = {}
     for number, (piece, *parts) in enumerate(zip(common, *regions, strict=True)):
         spec = piece.whole or piece.spec
@@ -155,7 +155,7 @@ def _find_holders(
                 holders.setdefault(box, []).append(rank)
         if list(holders) == [everything]:
             held.append(
-                _Held(OutgoingPiece(piece.key, number, spec, piece.data), holders[everything])
+                _HeldPiece(OutgoingPiece(piece.key, number, spec, piece.data), holders[everything])
             )
             continue
         if not boxes.tile(holders, spec.shape):
@@ -167,11 +167,11 @@ def _find_holders(
         for (offsets, shape), ranks in holders.items():
             key = f"{piece.key}@{','.join(map(str, offsets))}"
             part = make_spec(spec.kind, spec.dtype, shape)
-            held.append(_Held(OutgoingPiece(key, number, part, piece.data, offsets), ranks))
+            held.append(_HeldPiece(OutgoingPiece(key, number, part, piece.data, offsets), ranks))
     return held, split_names
 
 
-def _compare_replicas(team: Team, held: Sequence[_Held], feed: Feed, threads: int) -> None:
+def _compare_replicas(team: Team, held: Sequence[_HeldPiece], feed: Feed, threads: int) -> None:
     replicas = [entry for entry in held if len(entry.holders) > 1 and entry.piece.spec.nbytes]
 
     def digest(piece: OutgoingPiece) -> str:
@@ -193,7 +193,7 @@ def _compare_replicas(team: Team, held: Sequence[_Held], feed: Feed, threads: in
                 )
 
 
-def _share(team: Team, held: Sequence[_Held]) -> list[OutgoingPiece]:
+def _share(team: Team, held: Sequence[_HeldPiece]) -> list[OutgoingPiece]:
     """Give each piece to the least burdened of its holders, and return this rank's in order."""
     loads = [0] * team.size
     mine = set()

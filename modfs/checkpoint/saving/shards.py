@@ -13,7 +13,7 @@ from modfs.abi import WriteMode
 from modfs.checkpoint.format import boxes
 from modfs.checkpoint.format.index import Shard, WrittenShard
 from modfs.checkpoint.format.limits import MAX_HEADER_SIZE
-from modfs.checkpoint.format.tensors import CHUNK_SIZE, OutgoingPiece, Spec, bytes_of
+from modfs.checkpoint.format.tensors import CHUNK_SIZE, OutgoingPiece, StoredSpec, bytes_of
 from modfs.checkpoint.frameworks.lookup import kind_named
 from modfs.dtypes import CODES, DTYPES
 from modfs.errors import InvalidArgument
@@ -173,7 +173,7 @@ def _header(pieces: Sequence[OutgoingPiece]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def _type_fields(spec: Spec) -> str:
+def _type_fields(spec: StoredSpec) -> str:
     dtype, shape = spec.dtype, spec.shape
     if dtype == "complex128":
         dtype, shape = "float64", (*shape, 2)

@@ -11,7 +11,7 @@ from modfs.dtypes import Array
 from modfs.files.progress import Meter
 
 
-class Target(NamedTuple):
+class ReadTarget(NamedTuple):
     """Where a tensor, or a box of it, is to go."""
 
     tensor: StoredTensor
@@ -39,7 +39,7 @@ class Source(ABC):
         """Check that the files hold these tensors, before memory is taken for them."""
 
     @abstractmethod
-    def read(self, targets: Iterable[Target], meter: Meter) -> None:
+    def read(self, targets: Iterable[ReadTarget], meter: Meter) -> None:
         """Fill the targets. After `DataLoss`, they hold anything."""
 
     @abstractmethod

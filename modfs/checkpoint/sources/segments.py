@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from modfs.checkpoint.format import boxes
 from modfs.checkpoint.format.tensors import CHUNK_SIZE, Box, Piece, StoredTensor, bytes_of
-from modfs.checkpoint.sources.base import Target
+from modfs.checkpoint.sources.base import ReadTarget
 from modfs.dtypes import DTYPES, Array
 from modfs.errors import InvalidArgument
 
@@ -31,7 +31,7 @@ class Segment(NamedTuple):
     sink: Sink
 
 
-class Appetite(NamedTuple):
+class ReadSizes(NamedTuple):
     """The sizes of request that suit a store."""
 
     direct: int
@@ -46,16 +46,16 @@ class Appetite(NamedTuple):
     """Unwanted bytes that cost less than another request."""
 
 
-LOCAL = Appetite(direct=16 << 20, step=CHUNK_SIZE, gathered=CHUNK_SIZE, alone=64 << 10, gap=4096)
-REMOTE = Appetite(direct=16 << 20, step=16 << 20, gathered=8 << 20, alone=4 << 20, gap=64 << 10)
+LOCAL = ReadSizes(direct=16 << 20, step=CHUNK_SIZE, gathered=CHUNK_SIZE, alone=64 << 10, gap=4096)
+REMOTE = ReadSizes(direct=16 << 20, step=16 << 20, gathered=8 << 20, alone=4 << 20, gap=64 << 10)
 
 
-def plan_segments(targets: Iterable[Target], appetite: Appetite) -> list[Segment]:
+def plan_segments(targets: Iterable[ReadTarget], sizes: ReadSizes) -> list[Segment]:
     segments: list[Segment] = []
     for tensor, out, offsets in targets:
         if out is None:
             for piece in tensor.pieces:
-                segments += cut(tensor, piece, 0, piece.nbytes, None, appetite.gathered)
+                segments += cut(tensor, piece, 0, piece.nbytes, None, sizes.gathered)
             continue
         spec, piece = tensor.spec, tensor.pieces[0]
         if out.dtype != DTYPES[spec.dtype] or (offsets is None and out.shape != spec.shape):
@@ -63,8 +63,8 @@ def plan_segments(targets: Iterable[Target], appetite: Appetite) -> list[Segment
         if offsets is not None or piece.box or not out.flags.c_contiguous:
             region = Box(offsets or (0,) * out.ndim, out.shape)
             segments += segments_of_box(tensor, region, out)
-        elif spec.nbytes > appetite.direct:
-            segments += cut(tensor, piece, 0, spec.nbytes, bytes_of(out), appetite.direct)
+        elif spec.nbytes > sizes.direct:
+            segments += cut(tensor, piece, 0, spec.nbytes, bytes_of(out), sizes.direct)
         elif spec.nbytes:
             stop = piece.start + spec.nbytes
             segments.append(Segment(piece.shard, piece.start, stop, tensor, piece, bytes_of(out)))
@@ -113,16 +113,16 @@ def _scatter(held: Box, start: int, region: Box, out: Array, chunk: memoryview) 
             )
 
 
-def coalesce(segments: list[Segment], appetite: Appetite) -> list[list[Segment]]:
+def coalesce(segments: list[Segment], sizes: ReadSizes) -> list[list[Segment]]:
     """Group small neighbours, so that each group is one request."""
     requests: list[list[Segment]] = []
     shard = reach = limit = -1
     for segment in sorted(segments, key=operator.itemgetter(0, 1)):
-        is_alone = segment.stop - segment.start >= appetite.alone
+        is_alone = segment.stop - segment.start >= sizes.alone
         if is_alone or segment.shard != shard or segment.start > reach or segment.stop > limit:
             requests.append([])
             shard = -1 if is_alone else segment.shard
-            limit = segment.start + appetite.gathered
+            limit = segment.start + sizes.gathered
         requests[-1].append(segment)
-        reach = segment.stop + appetite.gap
+        reach = segment.stop + sizes.gap
     return requests

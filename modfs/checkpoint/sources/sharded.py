@@ -11,7 +11,7 @@ from modfs.abi import RandomAccessFile
 from modfs.checkpoint.format import boxes
 from modfs.checkpoint.format.index import Shard
 from modfs.checkpoint.format.tensors import CHUNK_SIZE, DIGEST_SIZE, StoredTensor
-from modfs.checkpoint.sources.base import Source, Target
+from modfs.checkpoint.sources.base import ReadTarget, Source
 from modfs.checkpoint.sources.segments import (
     LOCAL,
     REMOTE,
@@ -44,7 +44,7 @@ class ShardedSource(Source):
         self._shards = shards
         self._verify = verify
         self._is_remote = is_remote(files.directory)
-        self._appetite = REMOTE if self._is_remote else LOCAL
+        self._sizes = REMOTE if self._is_remote else LOCAL
         self._threads = threads_for(files.directory)
 
     def close(self) -> None:
@@ -81,20 +81,20 @@ class ShardedSource(Source):
             first = f"; the first tensor lost is {min(lost)[1]!r}" if lost else ""
             raise self._files.damage(shard.name, explain_size(file, shard.size) + first)
 
-    def read(self, targets: Iterable[Target], meter: Meter) -> None:
-        segments = plan_segments(targets, self._appetite)
+    def read(self, targets: Iterable[ReadTarget], meter: Meter) -> None:
+        segments = plan_segments(targets, self._sizes)
         total = sum(segment.stop - segment.start for segment in segments)
         is_bulky = self._is_remote or total >= len(segments) * _WORTH_THREADS
         spare: list[memoryview] = []
         map_in_threads(
             lambda request: meter.advance(self._fetch(request, spare)),
-            coalesce(segments, self._appetite),
+            coalesce(segments, self._sizes),
             self._threads if is_bulky else 1,
         )
 
     def stream(self, tensors: Sequence[StoredTensor]) -> Iterator[memoryview]:
         total = sum(tensor.spec.nbytes for tensor in tensors)
-        window = np.empty(min(total, 2 * self._appetite.gathered), np.uint8)
+        window = np.empty(min(total, 2 * self._sizes.gathered), np.uint8)
         spare: list[memoryview] = []
         for batch in _batches(tensors, len(window)):
             segments: list[Segment] = []
@@ -109,7 +109,7 @@ class ShardedSource(Source):
                     continue
                 for box, view in boxes.view_range(out.data, DTYPES[spec.dtype], spec.shape, start):
                     segments += segments_of_box(tensor, box, view)
-            for request in coalesce(segments, self._appetite):
+            for request in coalesce(segments, self._sizes):
                 self._fetch(request, spare)
             yield from chunks
 
@@ -127,7 +127,7 @@ class ShardedSource(Source):
             if len(memory) < piece.nbytes:
                 continue  # The file has shrunk, which reading it will report.
             arrays[tensor] = memory.view(dtype).reshape(tensor.spec.shape)
-            segments += cut(tensor, piece, 0, piece.nbytes, memory, self._appetite.direct)
+            segments += cut(tensor, piece, 0, piece.nbytes, memory, self._sizes.direct)
 
         def check(segment: Segment) -> None:
             assert isinstance(segment.sink, np.ndarray)
@@ -149,15 +149,15 @@ class ShardedSource(Source):
         first = request[0]
         with self._files.open(self._shards[first.shard].name) as file:
             if len(request) == 1 and isinstance(first.sink, np.ndarray):
-                for at in range(0, len(first.sink), self._appetite.step):
-                    part = first.sink.data[at : at + self._appetite.step]
+                for at in range(0, len(first.sink), self._sizes.step):
+                    part = first.sink.data[at : at + self._sizes.step]
                     self._fill(file, first, first.start + at, part)
                     self._check(first, first.start + at, part)
                 return len(first.sink)
             try:
                 scratch = spare.pop()
             except IndexError:
-                scratch = np.empty(self._appetite.gathered, np.uint8).data
+                scratch = np.empty(self._sizes.gathered, np.uint8).data
             base = first.start
             self._fill(file, first, base, scratch[: max(s.stop for s in request) - base])
         size = 0

@@ -10,7 +10,7 @@ from modfs.checkpoint.format import boxes, index
 from modfs.checkpoint.format.tensors import Box, OutgoingPiece, make_spec
 from modfs.checkpoint.saving import shards as shard_writer
 from modfs.checkpoint.saving.commit import Transaction
-from modfs.checkpoint.sources import Target, shard_files, with_source
+from modfs.checkpoint.sources import ReadTarget, shard_files, with_source
 from modfs.errors import DataLoss, NotFound
 from modfs.files.location import locate
 from modfs.files.progress import Meter
@@ -118,7 +118,9 @@ def grid(*cuts):
 
 
 def read_box(root, out, offsets):
-    with_source(locate(root), lambda s: s.read([Target(*s.tensors, out, offsets)], Meter(None, 0)))
+    with_source(
+        locate(root), lambda s: s.read([ReadTarget(*s.tensors, out, offsets)], Meter(None, 0))
+    )
     return out
 
 

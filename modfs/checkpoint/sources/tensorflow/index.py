@@ -6,7 +6,7 @@ import re
 
 from modfs import uri as uris
 from modfs.checkpoint.format import boxes
-from modfs.checkpoint.format.tensors import Box, Piece, Shape, Spec, StoredTensor, make_spec
+from modfs.checkpoint.format.tensors import Box, Piece, Shape, StoredSpec, StoredTensor, make_spec
 from modfs.checkpoint.sources.tensorflow.leveldb import Message, read_table
 from modfs.errors import DataLoss, Unimplemented
 
@@ -78,7 +78,7 @@ class BundleIndex:
             raise ValueError(f"the slices of {name!r} do not cover it exactly once")
         self.tensors.append(StoredTensor(name, spec, tuple(pieces or [self._piece(entry, spec)])))
 
-    def _slice(self, key: bytes, whole: Spec, part: Message) -> Piece:
+    def _slice(self, key: bytes, whole: StoredSpec, part: Message) -> Piece:
         extents = [
             (e.number(_START), e.number(_LENGTH, _WHOLE_AXIS)) for e in part.messages(_EXTENTS)
         ]
@@ -91,7 +91,7 @@ class BundleIndex:
         box = Box(tuple(start for start, _ in extents), shape)
         return self._piece(Message(entry), make_spec(whole.kind, whole.dtype, shape), box)
 
-    def _piece(self, entry: Message, spec: Spec, box: Box | None = None) -> Piece:
+    def _piece(self, entry: Message, spec: StoredSpec, box: Box | None = None) -> Piece:
         if entry.number(_SIZE) != spec.nbytes or entry.number(_SHARD) >= self._shard_count:
             raise ValueError("an entry's size does not match its shape, or its shard is unknown")
         shard = self._shards.setdefault(entry.number(_SHARD), len(self._shards))

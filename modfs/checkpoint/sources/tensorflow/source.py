@@ -10,7 +10,7 @@ import numpy as np
 from modfs.checkpoint.format import boxes, diagnosis
 from modfs.checkpoint.format.index import Shard
 from modfs.checkpoint.format.tensors import Piece, StoredTensor, bytes_of
-from modfs.checkpoint.sources.base import Target
+from modfs.checkpoint.sources.base import ReadTarget
 from modfs.checkpoint.sources.shard_files import ShardFiles, explain_size
 from modfs.checkpoint.sources.sharded import ShardedSource
 from modfs.checkpoint.sources.tensorflow.index import BundleIndex
@@ -64,11 +64,11 @@ class TensorFlowSource(ShardedSource):
                         raise self._files.damage(shard.name, reason)
                     self.files[shard.name] = file.stat.size
 
-    def read(self, targets: Iterable[Target], meter: Meter) -> None:
+    def read(self, targets: Iterable[ReadTarget], meter: Meter) -> None:
         targets = list(targets)
         super().read([target for target in targets if target.out is not None], meter)
 
-        def check(target: Target) -> None:
+        def check(target: ReadTarget) -> None:
             tensor, out, _ = target
             if out is not None and out.shape == tensor.spec.shape:
                 self._check_array(tensor, out)
@@ -108,10 +108,10 @@ class TensorFlowSource(ShardedSource):
 
     def _check_stored(self, tensor: StoredTensor) -> None:
         for piece in tensor.pieces if self._verify else ():
-            scratch = np.empty(min(piece.nbytes, self._appetite.gathered), np.uint8)
+            scratch = np.empty(min(piece.nbytes, self._sizes.gathered), np.uint8)
             crc = 0
             with self._files.open(self._shards[piece.shard].name) as file:
-                for at in range(0, piece.nbytes, self._appetite.gathered):
+                for at in range(0, piece.nbytes, self._sizes.gathered):
                     count = file.read_into(piece.start + at, scratch.data[: piece.nbytes - at])
                     crc = google_crc32c.extend(crc, scratch[:count])
             self._compare(tensor, piece, crc)

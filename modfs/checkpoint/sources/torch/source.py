@@ -13,7 +13,7 @@ from modfs.checkpoint.format.tree import with_metadata
 from modfs.checkpoint.frameworks.flatten import flatten
 from modfs.checkpoint.frameworks.lookup import kind_named
 from modfs.checkpoint.saving.shards import array_chunks
-from modfs.checkpoint.sources.base import Source, Target
+from modfs.checkpoint.sources.base import ReadTarget, Source
 from modfs.checkpoint.sources.shard_files import ShardFiles
 from modfs.checkpoint.sources.torch.file import TorchFile
 from modfs.dtypes import DTYPES, Array
@@ -62,8 +62,8 @@ class TorchSource(Source):
     def prepare(self, tensors: Sequence[StoredTensor]) -> None:
         """PyTorch has compared each tensor with its storage already."""
 
-    def read(self, targets: Iterable[Target], meter: Meter) -> None:
-        def fill(target: Target) -> None:
+    def read(self, targets: Iterable[ReadTarget], meter: Meter) -> None:
+        def fill(target: ReadTarget) -> None:
             tensor, out, offsets = target
             array = self._array(tensor)
             if out is not None:
