@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from modfs.abi import Capability, WriteMode
-from modfs.checkpoint.format.index import SHARD_NAME, SINGLE_NAME
+from modfs.checkpoint.format.index import SINGLE_NAME
 from modfs.checkpoint.format.names import abridge, make_unique
 from modfs.checkpoint.format.selection import leaves, select, subtree
 from modfs.checkpoint.format.tensors import OutgoingPiece, StoredTensor
@@ -17,6 +17,7 @@ from modfs.checkpoint.saving.shards import Feed, write_shard
 from modfs.checkpoint.sources import Source, with_source
 from modfs.dtypes import DTYPES
 from modfs.errors import AlreadyExists, FailedPrecondition, InvalidArgument, IsADirectory
+from modfs.files.copying.order import SHARD_NAME
 from modfs.files.location import Location, locate
 from modfs.files.progress import Meter, Progress
 from modfs.files.tuning import threads_for

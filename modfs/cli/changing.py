@@ -22,7 +22,7 @@ from modfs.cli.operands import (
     root_of,
 )
 from modfs.errors import InvalidArgument, IsADirectory, NotFound
-from modfs.files.copying.trees import is_index
+from modfs.files.copying.order import is_index
 from modfs.files.location import Location, locate
 from modfs.threads import map_in_threads
 

@@ -25,7 +25,7 @@ from modfs.cli.operands import (
 from modfs.cli.piping import STANDARD_STREAM, receive_from_stdin, send_to_stdout
 from modfs.errors import FailedPrecondition, InvalidArgument, IsADirectory, NotADirectory, NotFound
 from modfs.files.copying.one import is_same
-from modfs.files.copying.trees import is_index
+from modfs.files.copying.order import COMMITTING, COPY_ORDER, Role, role_of
 from modfs.files.location import Location, locate
 from modfs.threads import map_in_threads
 
@@ -190,7 +190,6 @@ def _run(
 ) -> None:
     files = [transfer for transfer in transfers if not transfer.stat.is_dir]
     trees = [transfer for transfer in transfers if transfer.stat.is_dir]
-    indexes = [file for file in files if is_index(file.target.name)]
     threads = max((end.fs.concurrency for f in files for end in (f.source, f.target)), default=1)
     all_done, all_total = 0, sum(file.stat.size for file in files)
     lock = threading.Lock()
@@ -210,14 +209,17 @@ def _run(
         with failures.reported():
             (for_tree if stat.is_dir else for_file)(source.uri, target.uri, progress=progress)
 
+    left_out: list[_Transfer] = []
     with progress_bar(description) as report:
-        map_in_threads(run, [file for file in files if not is_index(file.target.name)], threads)
-        for tree in trees:  # Each has threads of its own.
-            run(tree)
-        if not failures.any:
-            map_in_threads(run, indexes, threads)
-            indexes = []
-    for index in indexes:
+        for role in COPY_ORDER:
+            batch = [file for file in files if role_of(file.target.name) is role]
+            if role in COMMITTING and failures.any:
+                left_out += batch
+            else:
+                map_in_threads(run, batch, threads)
+            for tree in trees if role is Role.CONTENT else ():  # Each has threads of its own.
+                run(tree)
+    for file in left_out:
         message = "left out, since an index without all its files would break a checkpoint"
-        failures.report(FailedPrecondition(message, index.source.uri))
+        failures.report(FailedPrecondition(message, file.source.uri))
     failures.exit()

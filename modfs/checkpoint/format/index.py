@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
@@ -33,20 +32,15 @@ from modfs.errors import (
     NotFound,
     Unimplemented,
 )
+from modfs.files.copying.order import SHARD_NAME
 from modfs.files.location import Location
 
 FORMAT = 1
-INDEX_NAME = "model.safetensors.index.json"
 SINGLE_NAME = "model.safetensors"
-SHARD_NAME = re.compile(r"model-(?P<save_id>[0-9a-f]{32})-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
 
 _MOST_READS = 100
 _OPENING = b'{"modfs":{"checksum":"'
 _BODY = len(_OPENING) + 2 * DIGEST_SIZE
-
-
-def shard_name(save_id: str, number: int, count: int) -> str:
-    return f"model-{save_id}-{number + 1:05}-of-{count:05}.safetensors"
 
 
 class Shard(NamedTuple):

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from contextlib import suppress
 
-from modfs.checkpoint.format.index import INDEX_NAME
 from modfs.checkpoint.saving.commit import MIN_AGE, collect_garbage
 from modfs.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound, Unimplemented
+from modfs.files.copying.order import INDEX_NAME, STEP_NAME, committed_ids
 from modfs.files.location import Location, locate
 from modfs.uri import URILike
-
-_STEP = re.compile(r"step-[0-9]+")
 
 
 def gc(uri: URILike, *, min_age: float = MIN_AGE, dry_run: bool = False) -> list[str]:
@@ -26,7 +23,7 @@ def gc(uri: URILike, *, min_age: float = MIN_AGE, dry_run: bool = False) -> list
         raise InvalidArgument(
             f"min_age is a number of seconds from 0 up, not {min_age}", directory.uri
         )
-    steps = [e.name for e in directory.list_dir() if e.is_dir and _STEP.fullmatch(e.name)]
+    steps = [e.name for e in directory.list_dir() if e.is_dir and STEP_NAME.fullmatch(e.name)]
     deleted = _collect(directory, min_age, dry_run)
     for name in sorted(steps, key=lambda name: (len(name), name)):
         step = directory.child(name)
@@ -48,6 +45,6 @@ def gc(uri: URILike, *, min_age: float = MIN_AGE, dry_run: bool = False) -> list
 def _collect(directory: Location, min_age: float, dry_run: bool) -> list[str]:
     names = [entry.name for entry in directory.list_dir()]
     # A manager's mark shows that these shards are no leftovers, and they may be all that remains.
-    if INDEX_NAME not in names and any(name.endswith(".committed") for name in names):
+    if INDEX_NAME not in names and committed_ids(names):
         raise DataLoss("a save committed here, and its index is missing", directory.uri)
     return collect_garbage(directory, min_age=min_age, dry_run=dry_run)

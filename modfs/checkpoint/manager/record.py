@@ -9,9 +9,9 @@ from typing import NamedTuple
 import xxhash
 
 from modfs.errors import DataLoss, Unimplemented
+from modfs.files.copying.order import RECORD_NAME
 from modfs.files.location import Location
 
-RECORD_NAME = "modfs-step.json"
 FORMAT = 1
 
 _OPENING = b'{"checksum":"'

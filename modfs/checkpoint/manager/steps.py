@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import enum
-import re
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from modfs.abi import Entry
 from modfs.checkpoint.format import index
-from modfs.checkpoint.format.index import INDEX_NAME, SHARD_NAME, SINGLE_NAME, Index
+from modfs.checkpoint.format.index import SINGLE_NAME, Index
 from modfs.checkpoint.manager import record as step_record
-from modfs.checkpoint.manager.record import RECORD_NAME, StepRecord
+from modfs.checkpoint.manager.record import StepRecord
 from modfs.checkpoint.saving.commit import Transaction
 from modfs.errors import DataLoss, DirectoryNotEmpty, NotFound, Unimplemented
+from modfs.files.copying.order import (
+    DELETION_ORDER,
+    INDEX_NAME,
+    MARK_NAME,
+    RECORD_NAME,
+    STEP_NAME,
+    Role,
+    committed_ids,
+    in_order,
+    is_ours,
+    mark_name,
+    step_name,
+)
 from modfs.files.location import Location
 from modfs.threads import map_in_threads
-
-_STEP_NAME = re.compile(r"step-(0|[1-9][0-9]*)")
-_MARK_NAME = re.compile(r"modfs-(?P<save_id>[0-9a-f]{32})\.(?P<mark>committed|damaged)")
 
 
 class Status(enum.Enum):
@@ -58,7 +67,7 @@ class Steps:
         self._seen: dict[int, tuple[Hashable, Step]] = {}
 
     def directory(self, number: int) -> Location:
-        return self._root.remounted().child(f"step-{number}")
+        return self._root.remounted().child(step_name(number))
 
     def survey(self) -> list[Step]:
         """Describe every step, in rising order, without reading any shard."""
@@ -72,7 +81,7 @@ class Steps:
         links = {
             int(match[1]): entry.is_link
             for entry in entries
-            if entry.is_dir and (match := _STEP_NAME.fullmatch(entry.name))
+            if entry.is_dir and (match := STEP_NAME.fullmatch(entry.name))
         }
         steps = map_in_threads(self.examine, sorted(links), root.fs.concurrency)
         self._seen = {number: seen for number, seen in self._seen.items() if number in links}
@@ -97,7 +106,7 @@ class Steps:
             return Step(number, frozenset())  # It was deleted meanwhile.
         step = replace(self._seen[number][1])
         if step.status is Status.GOOD and step.save_id:
-            is_marked = _mark_name(step.save_id, "damaged") in step.names
+            is_marked = mark_name(step.save_id, "damaged") in step.names
             if not self.verdicts.get(step.save_id, not is_marked):
                 step.status = Status.DAMAGED
         return step
@@ -107,35 +116,33 @@ class Steps:
         directory = self.directory(record.step)
         with Transaction(directory, overwrite=True):
             pass
-        for name in old.names if old else ():
-            if name.endswith(".committed") and _MARK_NAME.fullmatch(name):
-                _delete(directory.child(name))
+        for save_id in committed_ids(old.names if old else ()):
+            _delete(directory.child(mark_name(save_id, "committed")))
         step_record.write(directory, record)
 
     def mark(self, step: Step) -> None:
         """Store what is known of a step, so that it is still known after a restart."""
         if not (step.owned and step.save_id and step.has_index):
             return
-        wanted = {_mark_name(step.save_id, "committed")}
+        wanted = {mark_name(step.save_id, "committed")}
         if step.status is Status.DAMAGED:
-            wanted.add(_mark_name(step.save_id, "damaged"))
+            wanted.add(mark_name(step.save_id, "damaged"))
         directory = self.directory(step.number)
         for name in wanted - step.names:
             directory.child(name).write_bytes(b"", durable=True)
-        for name in filter(_MARK_NAME.fullmatch, step.names - wanted):
+        for name in filter(MARK_NAME.fullmatch, step.names - wanted):
             _delete(directory.child(name))
 
     def remove(self, step: Step) -> None:
-        """Delete a manager's own files. The record goes last, since it says whose they are."""
+        """Delete a manager's own files, and the directory unless it holds others."""
         directory = self.directory(step.number)
-        if step.has_index:
-            _delete(directory.child(INDEX_NAME))
-        for pattern in SHARD_NAME, _MARK_NAME:
-            files = [directory.child(name) for name in step.names if pattern.fullmatch(name)]
-            map_in_threads(_delete, files, directory.fs.concurrency)
+        names = [name for name in step.names if is_ours(name)]
+        for role, batch in in_order(names, DELETION_ORDER).items():
+            if role is Role.RECORD:  # Staging too is known to be ours only while that is there.
+                with suppress(NotFound):
+                    directory.sweep(0)
+            map_in_threads(_delete, map(directory.child, batch), directory.fs.concurrency)
         with suppress(NotFound, DirectoryNotEmpty):
-            directory.sweep(0)
-            _delete(directory.child(RECORD_NAME))
             directory.delete_dir()
 
 
@@ -148,8 +155,7 @@ def _version(directory: Location, entry: Entry) -> tuple[str, int, int, Hashable
 
 def _describe(directory: Location, number: int, sizes: Mapping[str, int]) -> Step:
     step = Step(number, frozenset(sizes))
-    marks = filter(None, map(_MARK_NAME.fullmatch, sizes))
-    committed_id = next((mark["save_id"] for mark in marks if mark["mark"] == "committed"), None)
+    committed_id = min(committed_ids(sizes), default=None)
     record = None
     try:
         if RECORD_NAME in sizes:
@@ -200,10 +206,6 @@ def _note_removal(step: Step, save_id: str | None, *, rewound: bool) -> None:
     # An older step that is still whole stays on offer, in case the newer one proves damaged.
     if is_husk or is_bare or (is_named and (rewound or not step.has_index)):
         step.status, step.owned = Status.DISCARDED, True
-
-
-def _mark_name(save_id: str, mark: str) -> str:
-    return f"modfs-{save_id}.{mark}"
 
 
 def _delete(location: Location) -> None:

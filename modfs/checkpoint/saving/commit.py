@@ -13,7 +13,7 @@ from typing import Self
 
 from modfs.abi import Capability, WriteMode
 from modfs.checkpoint.format import index
-from modfs.checkpoint.format.index import INDEX_NAME, SHARD_NAME, SINGLE_NAME, Index
+from modfs.checkpoint.format.index import SINGLE_NAME, Index
 from modfs.errors import (
     AlreadyExists,
     Changed,
@@ -27,6 +27,7 @@ from modfs.errors import (
     Unavailable,
     Unimplemented,
 )
+from modfs.files.copying.order import INDEX_NAME, SHARD_NAME, shard_name
 from modfs.files.location import Location
 from modfs.threads import map_in_threads
 
@@ -77,7 +78,7 @@ class Transaction:
                 _delete(self.directory, self._names)
 
     def name_shards(self, count: int) -> list[Location]:
-        self._names = [index.shard_name(self.save_id, number, count) for number in range(count)]
+        self._names = [shard_name(self.save_id, number, count) for number in range(count)]
         return [self.directory.child(name) for name in self._names]
 
     def commit(self, data: bytes) -> None:

@@ -9,7 +9,7 @@ from contextlib import closing
 from typing import NamedTuple, TypeVar
 
 from modfs.checkpoint.format import index
-from modfs.checkpoint.format.index import INDEX_NAME, SHARD_NAME, SINGLE_NAME, Index
+from modfs.checkpoint.format.index import SINGLE_NAME, Index
 from modfs.checkpoint.format.limits import check_tensor_count
 from modfs.checkpoint.format.names import abridge
 from modfs.checkpoint.sources.base import Source
@@ -20,6 +20,7 @@ from modfs.checkpoint.sources.tensorflow.index import latest_prefix
 from modfs.checkpoint.sources.torch import file as torch_file
 from modfs.checkpoint.sources.torch.source import TorchSource
 from modfs.errors import Changed, DataLoss, InvalidArgument, NotFound
+from modfs.files.copying.order import INDEX_NAME, SHARD_NAME
 from modfs.files.location import Location
 
 _T = TypeVar("_T")

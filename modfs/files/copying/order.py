@@ -1,40 +1,83 @@
-"""What copying needs to know of a checkpoint: which files an index commits."""
+"""The names of a run's files, and the order in which they are copied and deleted.
+
+Whatever writes, copies or deletes a checkpoint asks here. Work that keeps this order can stop at
+any moment, and leaves nothing that passes for whole or for damaged when it is neither.
+"""
 
 from __future__ import annotations
 
-import json
+import enum
 import posixpath
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable
+from typing import Literal
 
-from modfs import uri as uris
-from modfs.files.location import Location
+INDEX_NAME = "model.safetensors.index.json"
+RECORD_NAME = "modfs-step.json"
+STEP_NAME = re.compile(r"step-(?P<number>0|[1-9][0-9]*)")
+SHARD_NAME = re.compile(r"model-(?P<save_id>[0-9a-f]{32})-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
+MARK_NAME = re.compile(r"modfs-(?P<save_id>[0-9a-f]{32})\.(?P<mark>committed|damaged)")
 
 
-class Index:
-    """One version of a `*.index.json`, held so that what is published is what was acted on."""
+def step_name(number: int) -> str:
+    return f"step-{number}"
 
-    def __init__(self, root: Location, name: str) -> None:
-        self.name = name
-        self._location = root.child(name)
-        self.data = self._location.read_bytes()
-        try:
-            document = json.loads(self.data)
-            values = {value for value in document["weight_map"].values() if isinstance(value, str)}
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            document, values = {}, set()
-        self._document = document
-        self.reuses_names = "modfs" not in document
-        """Whether a later save may give other content the same shard names, as modfs never does."""
-        values = {value for value in values if uris.are_names(value.split("/"))}
-        self._values = {posixpath.join(posixpath.dirname(name), value): value for value in values}
-        self.shards = frozenset(self._values)
-        """Their names below `root`."""
 
-    def is_replaced(self) -> bool:
-        return self._location.read_bytes() != self.data
+def shard_name(save_id: str, number: int, count: int) -> str:
+    return f"model-{save_id}-{number + 1:05}-of-{count:05}.safetensors"
 
-    def with_suffixes(self, suffixes: Mapping[str, str]) -> bytes:
-        """Return an index like this one, in which the names of some shards have grown."""
-        names = {self._values[shard]: self._values[shard] + end for shard, end in suffixes.items()}
-        weights = {key: names.get(old, old) for key, old in self._document["weight_map"].items()}
-        return json.dumps(self._document | {"weight_map": weights}).encode()
+
+def mark_name(save_id: str, mark: Literal["committed", "damaged"]) -> str:
+    return f"modfs-{save_id}.{mark}"
+
+
+def is_ours(name: str) -> bool:
+    """Whether a save or a manager writes files of this name."""
+    is_numbered = SHARD_NAME.fullmatch(name) or MARK_NAME.fullmatch(name)
+    return bool(is_numbered) or name in (INDEX_NAME, RECORD_NAME)
+
+
+def committed_ids(names: Iterable[str]) -> set[str]:
+    """Return the saves that the marks among a directory's names say have committed."""
+    marks = filter(None, map(MARK_NAME.fullmatch, names))
+    return {mark["save_id"] for mark in marks if mark["mark"] == "committed"}
+
+
+class Role(enum.Enum):
+    """What a file is to the checkpoint in its directory."""
+
+    RECORD = enum.auto()
+    """It says that the directory is a manager's, so it comes first and goes last."""
+    CONTENT = enum.auto()
+    """A shard, or any file that has no part in a checkpoint."""
+    INDEX = enum.auto()
+    """Ours or another tool's. It commits its neighbours, so it is never there without them."""
+    MARK = enum.auto()
+    """It says that an index was there, so it must not arrive before that index."""
+
+
+COPY_ORDER = Role.RECORD, Role.CONTENT, Role.INDEX, Role.MARK
+DELETION_ORDER = Role.INDEX, Role.CONTENT, Role.MARK, Role.RECORD
+COMMITTING = Role.INDEX, Role.MARK
+"""The roles of the files that stay behind if a neighbour could not be copied."""
+
+
+def role_of(path: str) -> Role:
+    name = posixpath.basename(path)
+    if name.endswith(".index.json"):
+        return Role.INDEX
+    if name == RECORD_NAME:
+        return Role.RECORD
+    return Role.MARK if MARK_NAME.fullmatch(name) else Role.CONTENT
+
+
+def is_index(path: str) -> bool:
+    return role_of(path) is Role.INDEX
+
+
+def in_order(paths: Iterable[str], order: Iterable[Role]) -> dict[Role, list[str]]:
+    """Sort paths into batches. Each must be finished before the next begins."""
+    batches: dict[Role, list[str]] = {role: [] for role in order}
+    for path in sorted(paths):
+        batches[role_of(path)].append(path)
+    return batches

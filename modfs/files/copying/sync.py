@@ -26,15 +26,15 @@ from modfs.errors import (
     PermissionDenied,
 )
 from modfs.files.copying.comparing import are_equal
+from modfs.files.copying.indexes import HeldIndex
 from modfs.files.copying.one import copy_file, is_same
-from modfs.files.copying.order import Index
-from modfs.files.copying.trees import Tree, contains, is_index
+from modfs.files.copying.order import COPY_ORDER, DELETION_ORDER, Role, in_order, is_index
+from modfs.files.copying.trees import Tree, contains
 from modfs.files.location import Location, locate
 from modfs.files.progress import Meter, Progress
 from modfs.threads import map_in_threads
 
 _PASSES = 8
-_MARK = re.compile(r"(.*/)?modfs-[0-9a-f]{32}\.(committed|damaged)", re.DOTALL)
 _STAND_IN = re.compile(r".*\.modfs-sync-[0-9a-f]{16}\.[^./]*", re.DOTALL)
 
 
@@ -89,7 +89,7 @@ class _Pass:
         self.trouble = tree.trouble
         self.files = {file.name: file.stat for file in tree.files}
         self.directories = {*tree.directories}
-        self.indexes: dict[str, Index] = {}
+        self.indexes: dict[str, HeldIndex] = {}
         self._each(self._read_index, filter(is_index, [*self.files]))
         self.shards = {shard for index in self.indexes.values() for shard in index.shards}
 
@@ -114,7 +114,7 @@ class _Pass:
         self.meter = Meter(sync.progress, sum(stat.size for stat in self.files.values()))
 
     def _read_index(self, name: str) -> None:
-        index = Index(self.source, name)
+        index = HeldIndex(self.source, name)
         for shard in sorted(index.shards - self.files.keys()):  # It is newer than the listing.
             if (stat := self.source.child(shard).stat_if_any()) is None:
                 raise NotFound(f"names {shard}, which is missing", self.source.child(name).uri)
@@ -124,7 +124,6 @@ class _Pass:
     def run(self) -> None:
         self._make_directories()
         names = [name for name in self.files if not self._is_blocked(name)]
-        marks = set(filter(_MARK.fullmatch, names))
         old = self._old_indexes(self.indexes.keys() & self.old_files.keys() - self.obstacles)
         # Shards that would be overwritten while an index names them must change all at once.
         in_use = {
@@ -134,13 +133,16 @@ class _Pass:
             for shard in index.shards & self.indexes[name].shards
         }
         with self.meter:
-            later = marks | in_use
-            self._each(self._update, (n for n in names if not (is_index(n) or n in later)))
-            ready = [name for name in names if name in self.indexes]
-            self._each(lambda name: self._publish(self.indexes[name], old.get(name)), ready)
-            # A manager takes a mark without its index for damage.
-            waiting = {posixpath.dirname(n) for n in names if is_index(n) and n not in self.settled}
-            self._each(self._update, (n for n in marks if posixpath.dirname(n) not in waiting))
+            for role, batch in in_order(names, COPY_ORDER).items():
+                if role is Role.INDEX:
+                    ready = self.indexes.keys() & batch
+                    self._each(lambda name: self._publish(self.indexes[name], old.get(name)), ready)
+                    continue
+                if role is Role.MARK:
+                    unsent = filter(is_index, set(names) - self.settled)
+                    waiting = set(map(posixpath.dirname, unsent))
+                    batch = [name for name in batch if posixpath.dirname(name) not in waiting]
+                self._each(self._update, set(batch) - in_use)
         if not self.sync.delete:
             for name in self.obstacles:
                 self.trouble[name] = FailedPrecondition(
@@ -174,10 +176,10 @@ class _Pass:
             name = posixpath.dirname(name)
         return name in self.obstacles
 
-    def _old_indexes(self, names: Iterable[str]) -> dict[str, Index]:
-        def read(name: str) -> Index | None:
+    def _old_indexes(self, names: Iterable[str]) -> dict[str, HeldIndex]:
+        def read(name: str) -> HeldIndex | None:
             with suppress(NotFound):
-                return Index(self.target, name)
+                return HeldIndex(self.target, name)
             return None
 
         return {i.name: i for i in map_in_threads(read, sorted(names), self.threads) if i}
@@ -236,7 +238,7 @@ class _Pass:
             size = self.files[name].size
             copy_file(source, target, size, name in self.shards, self.meter.advance)
 
-    def _publish(self, index: Index, old: Index | None) -> None:
+    def _publish(self, index: HeldIndex, old: HeldIndex | None) -> None:
         to, origin = self.target.child(index.name), self.source.child(index.name)
         if old and old.shards and not index.shards:
             raise FailedPrecondition(
@@ -294,8 +296,7 @@ class _Pass:
             staying = filter(is_index, {*self.old_files, *self.indexes} - files)
             for index in self._old_indexes(n for n in staying if not self._is_blocked(n)).values():
                 files -= index.shards
-        for rank in range(4):
-            batch = sorted(name for name in files if _deletion_rank(name) == rank)
+        for batch in in_order(files, DELETION_ORDER).values():
             self._remove(batch)
             self.sync.deleted += batch
         for name in sorted(directories, reverse=True):
@@ -320,12 +321,3 @@ class _Pass:
         if any(map(is_index, news)) or (is_last_going and news):
             raise Changed("keeps changing, so nothing was deleted", self.source.uri)
         return names
-
-
-def _deletion_rank(name: str) -> int:
-    """A manager's order: the index, the shards, the marks, and the record that says whose it is."""
-    if is_index(name):
-        return 0
-    if posixpath.basename(name) == "modfs-step.json":
-        return 3
-    return 2 if _MARK.fullmatch(name) else 1

@@ -21,8 +21,9 @@ from modfs.errors import (
     Unimplemented,
 )
 from modfs.files.content import prepare_write
+from modfs.files.copying.indexes import HeldIndex
 from modfs.files.copying.one import copy_file, is_same, rename_with
-from modfs.files.copying.order import Index
+from modfs.files.copying.order import COMMITTING, COPY_ORDER, DELETION_ORDER, in_order, is_index
 from modfs.files.location import Location, locate
 from modfs.files.progress import Meter, Progress
 from modfs.threads import map_in_threads
@@ -158,11 +159,6 @@ def contains(outer: Location, stat: FileStat, inner: Location) -> bool:
     return False
 
 
-def is_index(name: str) -> bool:
-    """Whether a file commits its neighbours, and so is the last to be copied."""
-    return name.endswith(".index.json")
-
-
 class _File(NamedTuple):
     name: str
     location: Location
@@ -226,12 +222,11 @@ class Tree:
                 self.trouble[file.name] = error
 
         with Meter(progress, sum(file.stat.size for file in self.files)) as meter:
-            map_in_threads(copy, [file for file in self.files if not is_index(file.name)], threads)
-            # An index without all its neighbours would break the checkpoint that it replaces.
-            spoilt = {posixpath.dirname(name) for name in self.trouble}
-            indexes = [file for file in self.files if is_index(file.name)]
-            sound = [file for file in indexes if posixpath.dirname(file.name) not in spoilt]
-            map_in_threads(copy, sound, threads)
+            files = {file.name: file for file in self.files}
+            for role, batch in in_order(files, COPY_ORDER).items():
+                spoilt = set(map(posixpath.dirname, self.trouble)) if role in COMMITTING else ()
+                sound = [files[name] for name in batch if posixpath.dirname(name) not in spoilt]
+                map_in_threads(copy, sound, threads)
         if self.trouble:
             first = self.trouble[min(self.trouble)]
             if len(self.trouble) > 1:
@@ -246,7 +241,7 @@ class Tree:
 
         def hold(name: str) -> None:
             try:
-                index = Index(self.root, name)
+                index = HeldIndex(self.root, name)
                 for shard in index.shards - listed - self.trouble.keys():
                     if self.root.child(shard).stat_if_any() or index.is_replaced():
                         raise Changed("was replaced during the copy", self.root.child(name).uri)
@@ -277,10 +272,8 @@ class Tree:
         """Delete files that were copied, then each directory that is left empty."""
         threads = self.root.fs.concurrency
         map_in_threads(lambda file: _check_unchanged(file.location, file.stat), files, threads)
-        # Indexes go first, so that none is ever left naming a file that is gone.
-        for indexes in (True, False):
-            batch = [file.location for file in files if is_index(file.name) == indexes]
-            map_in_threads(Location.delete_file, batch, threads)
+        for batch in in_order((file.name for file in files), DELETION_ORDER).values():
+            map_in_threads(Location.delete_file, map(self.root.child, batch), threads)
         for directory in [*map(self.root.child, reversed(self.directories)), self.root]:
             if directory.path != "/":
                 with suppress(NotFound, NotADirectory, DirectoryNotEmpty):

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from modfs import checkpoint
-from modfs.checkpoint.format.index import INDEX_NAME
 from modfs.errors import DataLoss, Error, InvalidArgument, NotFound, Unimplemented
+from modfs.files.copying.order import INDEX_NAME
 from modfs.files.location import locate
 from modfs.runtime.devices.base import Device, cpu, full_name
 from modfs.runtime.execution.context import scopes

@@ -11,8 +11,8 @@ import pytest
 import modfs
 import modfs.checkpoint
 from modfs import Capability
-from modfs.checkpoint.format.index import INDEX_NAME
 from modfs.errors import AlreadyExists, DataLoss, Unimplemented
+from modfs.files.copying.order import INDEX_NAME
 from modfs.files.location import locate
 from modfs_conformance.checks.stores._racing import watched
 from modfs_conformance.checks.stores._trees import brief, files_in

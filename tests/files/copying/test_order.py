@@ -1,0 +1,67 @@
+"""Every way to copy or delete a run keeps one order."""
+
+import itertools
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import modfs
+from modfs import checkpoint
+from modfs.cli.app import cli
+from modfs_conformance import faults
+
+KINDS = {"modfs-step.json": "record", ".safetensors": "shard", ".index.json": "index"}
+
+
+def command(*words):
+    def run(source, target):
+        arguments = [word.format(source=source, target=target) for word in words]
+        result = CliRunner().invoke(cli, arguments)
+        assert result.exit_code == 0, result.output
+
+    return run
+
+
+def order_of(calls, methods):
+    paths = [call.path for call in calls if call.method in methods]
+    kinds = [next((k for end, k in KINDS.items() if path.endswith(end)), "mark") for path in paths]
+    return [kind for kind, _ in itertools.groupby(kinds)]
+
+
+@pytest.fixture
+def step(file_root):
+    checkpoint.Manager(file_root).save(1, {"w": np.ones(3)})
+    return f"{file_root}/step-1"
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [
+        modfs.copytree,
+        modfs.move,
+        command("sync", "{source}", "{target}"),
+        command("cp", "-r", "{source}", "{target}"),
+        command("cp", "{source}/*", "{target}"),
+    ],
+    ids=["copytree", "move", "sync", "cp -r", "cp"],
+)
+def test_a_step_arrives_record_first_and_mark_last(step, memory_root, copy):
+    with faults.inject(memory_root) as calls:
+        copy(step, memory_root)
+    assert order_of(calls, {"commit", "copy_from"}) == ["record", "shard", "index", "mark"]
+
+
+@pytest.mark.parametrize(
+    "delete",
+    [
+        modfs.move,
+        lambda step, empty: command("sync", "--delete", "--allow-empty", empty, step)("", ""),
+        lambda step, _: checkpoint.Manager(step.removesuffix("/step-1"), keep_last=1).save(2, 0),
+    ],
+    ids=["move", "sync", "manager"],
+)
+def test_a_step_leaves_index_first_and_record_last(step, memory_root, delete):
+    with faults.inject(step) as calls:
+        delete(step, memory_root)
+    assert order_of(calls, {"delete_file"}) == ["index", "shard", "mark", "record"]
