@@ -1,4 +1,4 @@
-"""A resolved URI: the one place where the rest of modfs touches a plugin.
+"""A resolved URI and the files that it opens: how the rest of modfs calls a plugin.
 
 Every call here checks capabilities, turns stray exceptions into `Internal`, names errors by the
 caller's spelling, and keeps the stat cache true. None of them answers from that cache.
@@ -6,6 +6,7 @@ caller's spelling, and keeps the stat cache true. None of them answers from that
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import NamedTuple, ParamSpec, TypeVar
 
@@ -20,7 +21,9 @@ from modfs.abi import (
     WriteOptions,
 )
 from modfs.errors import (
+    Changed,
     Error,
+    FailedPrecondition,
     Internal,
     InvalidArgument,
     NotADirectory,
@@ -28,8 +31,7 @@ from modfs.errors import (
     ResourceExhausted,
     Unimplemented,
 )
-from modfs.files.handles import GuardedReader, GuardedWriter
-from modfs.files.mounts import Mount, mount_for, mounts
+from modfs.files.mounts import Mount, inherited, mount_for, mounts
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -243,3 +245,97 @@ class Location:
     def sweep(self, min_age: float, *, dry_run: bool = False) -> list[Entry]:
         """Delete and list the old staging that killed writers left in this directory."""
         return self.change(lambda: list(self.fs.sweep(self.path, min_age, dry_run)))
+
+
+class GuardedReader(RandomAccessFile):
+    """A plugin's reader, with its errors translated. A forked child reopens the same version."""
+
+    def __init__(self, location: Location, file: RandomAccessFile) -> None:
+        self._location = location
+        self._file = file
+        self._closed = False
+        self._reopening = threading.Lock()
+        self.stat = location.call(lambda: file.stat)
+
+    def read_into(self, offset: int, buffer: memoryview) -> int:
+        if self._location.mount.inherited:
+            self._reopen()
+        return self._location.call(self._file.read_into, offset, buffer)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        if self._location.mount.inherited:
+            inherited.append(self._file)
+        else:
+            self._location.call(self._file.close)
+
+    def _reopen(self) -> None:
+        """Go on in a forked child, on a connection of its own."""
+        with self._reopening:
+            if not self._location.mount.inherited:
+                return
+            location = self._location.remounted()
+            file = location.open_read()
+            if file.stat.version != self.stat.version:
+                file.close()
+                raise Changed("the file changed after the parent process opened it", location.uri)
+            inherited.append(self._file)
+            self._file, self._location = file, location
+
+
+class GuardedWriter(WritableFile):
+    """A plugin's writer, with its errors translated. Only its own process ends it, and once."""
+
+    def __init__(
+        self,
+        location: Location,
+        file: WritableFile,
+        *,
+        appending: bool = False,
+        sync_on_commit: bool = False,
+    ) -> None:
+        self._location = location
+        self._file = file
+        self._appending = appending
+        self._sync_on_commit = sync_on_commit
+        self._ended = False
+
+    def write(self, data: memoryview) -> None:
+        self._check_owner()
+        self._location.call(self._file.write, data)
+
+    def tell(self) -> int:
+        self._check_owner()
+        return self._location.call(self._file.tell)
+
+    def flush(self) -> None:
+        self._check_owner()
+        (self._location.change if self._appending else self._location.call)(self._file.flush)
+
+    def sync(self) -> None:
+        self._check_owner()
+        (self._location.change if self._appending else self._location.call)(self._file.sync)
+
+    def commit(self) -> None:
+        self._check_owner()
+        if self._sync_on_commit:
+            self.sync()
+        self._location.change(self._file.commit)
+        self._ended = True
+
+    def abort(self) -> None:
+        if self._ended:
+            return
+        self._ended = True
+        if self._location.mount.inherited:
+            inherited.append(self._file)
+        else:
+            self._location.call(self._file.abort)
+
+    def _check_owner(self) -> None:
+        if self._location.mount.inherited:
+            raise FailedPrecondition(
+                "the parent process opened this file, and only it can write it", self._location.uri
+            )

@@ -1,7 +1,7 @@
 import pytest
 
 from modfs.checkpoint.saving import shards as shard_writer
-from modfs.files.handles import GuardedReader
+from modfs.files.location import GuardedReader
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from modfs import checkpoint
 from modfs.checkpoint import PerRank
 from modfs.errors import InvalidArgument
-from modfs.files.handles import GuardedReader
+from modfs.files.location import GuardedReader
 from tests.checkpoint.ranks.launch import gathered, launch, mesh, sharded_training, train, world
 from tests.checkpoint.support import assert_same, shards
 

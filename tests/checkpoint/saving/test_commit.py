@@ -20,8 +20,7 @@ from modfs.errors import (
     Unavailable,
     Unimplemented,
 )
-from modfs.files.handles import GuardedWriter
-from modfs.files.location import Location, locate
+from modfs.files.location import GuardedWriter, Location, locate
 from tests.checkpoint.support import INDEX, assert_same, flip, round_trip, shards
 
 pytestmark = pytest.mark.usefixtures("small_shards")

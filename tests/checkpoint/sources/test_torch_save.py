@@ -10,7 +10,7 @@ import torch
 import modfs
 from modfs import checkpoint
 from modfs.errors import DataLoss, Unavailable, Unimplemented
-from modfs.files.handles import GuardedReader
+from modfs.files.location import GuardedReader
 from tests.checkpoint.support import flip
 
 WEIGHT = torch.arange(12.0).reshape(3, 4)

@@ -146,7 +146,7 @@ def test_a_worker_that_dies_during_a_save_commits_nothing(context, file_root):
     before = checkpoint.inspect(file_root).save_id
 
     def die_on_writing():
-        from modfs.files.handles import GuardedWriter
+        from modfs.files.location import GuardedWriter
 
         GuardedWriter.write = lambda *_: os._exit(1)
 
