@@ -7,13 +7,13 @@ permissions, `api` and `xml_api` speak the two APIs, and `store` holds the bucke
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from modfs_gcs.server.server import Server
+    from .server import Server
 else:
 
     def __getattr__(name: str) -> type:
         # `modfs --help` imports this package for its command, and should not pay for the server.
         if name == "Server":
-            from modfs_gcs.server.server import Server
+            from .server import Server
 
             return Server
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from urllib.parse import parse_qsl, unquote
 
-from modfs_gcs.server.errors import ApiError
-from modfs_gcs.server.messages import Application, Request, Response
-from modfs_gcs.server.storage.store import Store
+from .errors import ApiError
+from .messages import Application, Request, Response
+from .storage.store import Store
 
 _READ = {"objects.read", "folders.read"}
 _ROLES = {

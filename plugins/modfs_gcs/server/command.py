@@ -35,7 +35,7 @@ def gcs_server(port: int, buckets: tuple[str, ...], log: bool, **network: Any) -
 
     Prints the server's URL. Set STORAGE_EMULATOR_HOST to it to use gs:// offline.
     """
-    from modfs_gcs.server.server import Server
+    from .server import Server
 
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)

@@ -9,18 +9,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from modfs_gcs.server.apis.uploads import (
-    CHUNK_MULTIPLE,
-    Session,
-    Uploads,
-    parse_content_range,
-    split_multipart,
-)
-from modfs_gcs.server.errors import ApiError
-from modfs_gcs.server.log import Log
-from modfs_gcs.server.messages import Application, Break, Request, Response
-from modfs_gcs.server.storage.content import Content
-from modfs_gcs.server.storage.store import Draft, Store, Target
+from .apis.uploads import CHUNK_MULTIPLE, Session, Uploads, parse_content_range, split_multipart
+from .errors import ApiError
+from .log import Log
+from .messages import Application, Break, Request, Response
+from .storage.content import Content
+from .storage.store import Draft, Store, Target
 
 Fault = int | str
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from modfs_gcs.server.messages import Request, Response
+from .messages import Request, Response
 
 _CAPACITY = 100_000
 _UPLOAD_ID = re.compile(r"\b(upload_id|uploadId)=[^&]*")

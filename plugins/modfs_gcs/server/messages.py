@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
 from urllib.parse import parse_qsl
 
-from modfs_gcs.server.errors import ApiError
-from modfs_gcs.server.storage.store import Object
+from .errors import ApiError
+from .storage.store import Object
 
 Json = dict[str, Any]
 

@@ -4,16 +4,16 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Self
 
-from modfs_gcs.server.access import Access
-from modfs_gcs.server.apis.batch import Batches
-from modfs_gcs.server.apis.json_api import Api
-from modfs_gcs.server.apis.uploads import Uploads
-from modfs_gcs.server.errors import ApiError
-from modfs_gcs.server.faults import Faults
-from modfs_gcs.server.log import Log, Record
-from modfs_gcs.server.network.link import Link
-from modfs_gcs.server.network.wire import Listener
-from modfs_gcs.server.storage.store import Settings, Store
+from .access import Access
+from .apis.batch import Batches
+from .apis.json_api import Api
+from .apis.uploads import Uploads
+from .errors import ApiError
+from .faults import Faults
+from .log import Log, Record
+from .network.link import Link
+from .network.wire import Listener
+from .storage.store import Settings, Store
 
 _SECONDS_TO_NOTICE_CLOSE = 0.02
 

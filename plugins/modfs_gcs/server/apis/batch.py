@@ -6,8 +6,8 @@ from email.message import Message
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
-from modfs_gcs.server.errors import ApiError
-from modfs_gcs.server.messages import Application, Request, Response
+from ..errors import ApiError
+from ..messages import Application, Request, Response
 
 _PATH = "/batch/storage/v1"
 _MOST_CALLS = 100

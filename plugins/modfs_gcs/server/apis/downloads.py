@@ -5,10 +5,10 @@ import re
 import zlib
 from email.utils import formatdate
 
-from modfs_gcs.server.apis.resources import ATTRIBUTE_HEADERS, etag
-from modfs_gcs.server.errors import ApiError
-from modfs_gcs.server.messages import Request, Response
-from modfs_gcs.server.storage.store import Object
+from ..errors import ApiError
+from ..messages import Request, Response
+from ..storage.store import Object
+from .resources import ATTRIBUTE_HEADERS, etag
 
 _RANGE = re.compile(r"bytes=(?:(\d{1,19})-(\d{0,19})|-(\d{1,19}))", re.ASCII)
 

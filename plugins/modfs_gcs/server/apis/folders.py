@@ -1,9 +1,9 @@
 """The folders API of a bucket with a hierarchical namespace."""
 
-from modfs_gcs.server.apis.resources import page_resource, parse_page_token, timestamp
-from modfs_gcs.server.messages import Json, Request, Response, expect_string
-from modfs_gcs.server.storage.listing import MAX_PAGE_SIZE, Query
-from modfs_gcs.server.storage.store import Folder, Store
+from ..messages import Json, Request, Response, expect_string
+from ..storage.listing import MAX_PAGE_SIZE, Query
+from ..storage.store import Folder, Store
+from .resources import page_resource, parse_page_token, timestamp
 
 
 class Folders:

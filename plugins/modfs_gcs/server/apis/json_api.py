@@ -4,9 +4,12 @@ import re
 from collections.abc import Callable
 from urllib.parse import unquote
 
-from modfs_gcs.server.apis.downloads import download
-from modfs_gcs.server.apis.folders import Folders
-from modfs_gcs.server.apis.resources import (
+from ..errors import ApiError
+from ..messages import Json, Request, Response, expect_object, expect_string, parse_integer
+from ..storage.store import Settings, Store, Target
+from .downloads import download
+from .folders import Folders
+from .resources import (
     bucket_resource,
     object_resource,
     page_resource,
@@ -16,19 +19,9 @@ from modfs_gcs.server.apis.resources import (
     parse_target,
     partial_resource,
 )
-from modfs_gcs.server.apis.rewrites import Rewrites
-from modfs_gcs.server.apis.uploads import Uploads
-from modfs_gcs.server.apis.xml_api import XmlApi
-from modfs_gcs.server.errors import ApiError
-from modfs_gcs.server.messages import (
-    Json,
-    Request,
-    Response,
-    expect_object,
-    expect_string,
-    parse_integer,
-)
-from modfs_gcs.server.storage.store import Settings, Store, Target
+from .rewrites import Rewrites
+from .uploads import Uploads
+from .xml_api import XmlApi
 
 Handler = Callable[..., Json | Response]
 """Takes the request and the names in its path. A resource that it returns is sent with a 200."""

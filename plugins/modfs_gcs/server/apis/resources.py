@@ -7,10 +7,10 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from modfs_gcs.server.errors import ApiError
-from modfs_gcs.server.messages import Json, Request, expect_object
-from modfs_gcs.server.storage.listing import MAX_PAGE_SIZE, Page, Query
-from modfs_gcs.server.storage.store import Attributes, Bucket, Object, Target
+from ..errors import ApiError
+from ..messages import Json, Request, expect_object
+from ..storage.listing import MAX_PAGE_SIZE, Page, Query
+from ..storage.store import Attributes, Bucket, Object, Target
 
 T = TypeVar("T")
 

@@ -3,10 +3,10 @@
 import secrets
 from dataclasses import dataclass, replace
 
-from modfs_gcs.server.apis.resources import object_resource, parse_attributes, parse_target
-from modfs_gcs.server.errors import ApiError
-from modfs_gcs.server.messages import Json, Request
-from modfs_gcs.server.storage.store import Attributes, Store, Target
+from ..errors import ApiError
+from ..messages import Json, Request
+from ..storage.store import Attributes, Store, Target
+from .resources import object_resource, parse_attributes, parse_target
 
 _MIB = 1 << 20
 # A copy costs nothing here. It is rationed so that a client that ignores the token is found out.

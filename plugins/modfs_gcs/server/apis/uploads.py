@@ -7,18 +7,11 @@ from dataclasses import dataclass
 from email.parser import BytesHeaderParser
 from typing import Self
 
-from modfs_gcs.server.apis.resources import object_resource, parse_attributes, parse_target
-from modfs_gcs.server.errors import ApiError
-from modfs_gcs.server.messages import (
-    Json,
-    Request,
-    Response,
-    expect_string,
-    parse_integer,
-    parse_json,
-)
-from modfs_gcs.server.storage.content import Content
-from modfs_gcs.server.storage.store import Attributes, Draft, Store, Target, check_hash
+from ..errors import ApiError
+from ..messages import Json, Request, Response, expect_string, parse_integer, parse_json
+from ..storage.content import Content
+from ..storage.store import Attributes, Draft, Store, Target, check_hash
+from .resources import object_resource, parse_attributes, parse_target
 
 CHUNK_MULTIPLE = 256 << 10
 # MD5 is several times slower than loopback, so a larger object gets one only on request.

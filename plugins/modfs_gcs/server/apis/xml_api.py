@@ -7,20 +7,14 @@ from typing import Any
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
-from modfs_gcs.server.apis.downloads import download
-from modfs_gcs.server.apis.resources import (
-    ATTRIBUTE_HEADERS,
-    etag,
-    page_token,
-    parse_page_token,
-    timestamp,
-)
-from modfs_gcs.server.apis.uploads import header_hashes
-from modfs_gcs.server.errors import ApiError
-from modfs_gcs.server.messages import Request, Response, parse_integer
-from modfs_gcs.server.storage.content import Content
-from modfs_gcs.server.storage.listing import MAX_PAGE_SIZE, Query
-from modfs_gcs.server.storage.store import Attributes, Draft, Object, Store, Target, check_hash
+from ..errors import ApiError
+from ..messages import Request, Response, parse_integer
+from ..storage.content import Content
+from ..storage.listing import MAX_PAGE_SIZE, Query
+from ..storage.store import Attributes, Draft, Object, Store, Target, check_hash
+from .downloads import download
+from .resources import ATTRIBUTE_HEADERS, etag, page_token, parse_page_token, timestamp
+from .uploads import header_hashes
 
 
 @dataclass

@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from modfs_gcs.server.errors import ApiError
-from modfs_gcs.server.messages import Application, Break, Request, Response, parse_integer
-from modfs_gcs.server.network.buffers import BufferPool
-from modfs_gcs.server.network.link import Link
+from ..errors import ApiError
+from ..messages import Application, Break, Request, Response, parse_integer
+from .buffers import BufferPool
+from .link import Link
 
 _MAX_LINE = 1 << 16
 _CHUNK_SIZE_LINE = re.compile(rb"([0-9a-fA-F]{1,15})[ \t]*(;.*)?\r\n")

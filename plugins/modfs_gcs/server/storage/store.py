@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from modfs_gcs.server.errors import ApiError
-from modfs_gcs.server.storage.content import Content
-from modfs_gcs.server.storage.listing import Page, Query, select
+from ..errors import ApiError
+from .content import Content
+from .listing import Page, Query, select
 
 Attributes = Mapping[str, Any]
 """An object's writable metadata, under the API's names: `contentType`, `metadata` and so on."""
