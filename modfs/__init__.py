@@ -27,7 +27,7 @@ from modfs.files.directories import (
 )
 from modfs.files.mounts import configure, flush_caches
 from modfs.files.patterns import escape, glob
-from modfs.registry.hooks import hookimpl
+from modfs.registry.loader import hookimpl
 from modfs.registry.plugins import load_plugin, schemes
 
 __version__ = "0.1.0"

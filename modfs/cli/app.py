@@ -14,10 +14,9 @@ import click
 
 import modfs
 from modfs.cli.common import complain, printable
-from modfs.registry import hooks
-from modfs.registry.installed import entry_points
+from modfs.registry.loader import Loader
 
-_COMMANDS_GROUP = "modfs.commands"
+_installed = Loader("modfs.commands", "the command {}")
 _BUILT_IN = {
     "cat": "modfs.cli.looking",
     "checkpoint": "modfs.cli.checkpoint",
@@ -45,18 +44,19 @@ class _LazyGroup(click.Group):
             _leave_quietly()
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted({*_BUILT_IN, *entry_points(_COMMANDS_GROUP)})
+        return sorted({*_BUILT_IN, *_installed.names()})
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         command: click.Command | None = None
         if cmd_name in _BUILT_IN:
             module = importlib.import_module(_BUILT_IN[cmd_name])
             command = getattr(module, cmd_name.replace("-", "_"))
-        elif rivals := entry_points(_COMMANDS_GROUP).get(cmd_name):
+        else:
             try:
-                command = rivals[0].load()
-            except Exception as error:
-                command = _broken(cmd_name, hooks.import_failure(rivals[0].value, error))
+                if plugin := _installed.find(cmd_name):
+                    command = plugin.offers[cmd_name]
+            except modfs.Error as error:
+                command = _broken(cmd_name, error)
         return command
 
 

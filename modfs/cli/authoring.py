@@ -16,8 +16,7 @@ import modfs
 from modfs import uri as uris
 from modfs.cli.common import Command, printable
 from modfs.errors import AlreadyExists, InvalidArgument
-from modfs.registry.installed import entry_points
-from modfs.registry.plugins import FILESYSTEMS_GROUP, owner_of, taken
+from modfs.registry.plugins import filesystems, owner_of
 
 _TEMPLATES = {
     "README.md": "README.md",
@@ -90,13 +89,13 @@ def plugins(by_hand: tuple[str, ...], as_json: bool) -> None:
 
 
 def _describe(scheme: str) -> list[dict[str, Any]]:
-    rivals = entry_points(FILESYSTEMS_GROUP).get(scheme, [])
+    rivals = filesystems.installed().get(scheme, [])
     rows: list[dict[str, Any]] = [
         {"scheme": scheme, "origin": f"{entry.value} (from {entry.distribution})"}
         for entry in rivals
     ] or [{"scheme": scheme, "origin": owner_of(scheme).origin}]
     for row, rival in zip(rows[1:], rivals[1:], strict=True):
-        row["error"] = str(taken(rival.value, scheme, rivals[0].value))
+        row["error"] = str(filesystems.taken(rival.value, scheme, rivals[0].value))
     try:
         with warnings.catch_warnings(action="ignore"):  # The rivals have rows of their own.
             cls = owner_of(scheme).cls

@@ -1,1 +1,1 @@
-"""Which plugin serves a scheme, and with which options."""
+"""Plugins of every sort: how they are found and loaded, and a filesystem's options."""

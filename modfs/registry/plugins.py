@@ -1,97 +1,103 @@
-"""The owners of schemes: found by entry point, imported on first use, loaded all or nothing."""
+"""Filesystem plugins: which class serves a scheme."""
 
 from __future__ import annotations
 
 import os
-import sys
-import threading
-import warnings
 from collections.abc import Mapping
+from types import ModuleType
 from typing import NamedTuple
 
 import pluggy
 
 from modfs.abi import FileSystem
-from modfs.errors import AlreadyExists, Error, FailedPrecondition, InvalidArgument, Unimplemented
-from modfs.registry import hooks
-from modfs.registry.installed import EntryPoint, entry_points
+from modfs.errors import Error, FailedPrecondition, InvalidArgument, Unimplemented
+from modfs.registry.installed import entry_points
+from modfs.registry.loader import Defect, HookLoader, classes_from, hookspec
 from modfs.registry.validation import find_defect
 from modfs.uri import SCHEME
 
-FILESYSTEMS_GROUP = "modfs.filesystems"
-FALLBACKS_GROUP = "modfs.fallbacks"
+
+class FileSystemHooks:
+    @hookspec
+    def modfs_filesystems(self) -> Mapping[str, type[FileSystem]] | None:
+        """Return the schemes that this plugin owns. The owner of `a` also serves `a+anything`."""
+
+    @hookspec(firstresult=True)
+    def modfs_fallback_filesystem(self, scheme: str) -> type[FileSystem] | None:
+        """Return a filesystem for a scheme that nobody owns, or None to pass."""
 
 
 class Owner(NamedTuple):
     """The class that serves a scheme, and the plugin that offered it."""
 
     cls: type[FileSystem]
-    plugin: object
     origin: str
 
 
-_manager = pluggy.PluginManager("modfs")
-_manager.add_hookspecs(hooks.FileSystemHooks)
-_owners: dict[str, Owner] = {}
-_lock = threading.RLock()
-loaded_by_hand: list[str] = []
+def _ask(hooks: pluggy.HookRelay) -> dict[str, type[FileSystem]]:
+    offered = classes_from(hooks.modfs_filesystems)
+    if not offered and not hooks.modfs_fallback_filesystem.get_hookimpls():
+        raise Defect(
+            "it offers no scheme; define modfs_filesystems and decorate it with @modfs.hookimpl"
+        )
+    for scheme, cls in offered.items():
+        if not (isinstance(scheme, str) and SCHEME.fullmatch(scheme) and scheme.islower()):
+            rule = "use a lower-case letter, then such letters, digits, '+', '-' or '.'"
+            raise Defect(f"{scheme!r} is not a scheme; {rule}", InvalidArgument)
+        if defect := find_defect(cls):
+            raise Defect(defect)
+    return offered
 
 
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
+filesystems = HookLoader(FileSystemHooks, _ask, "modfs.filesystems", "{}://")
+loaded_by_hand = filesystems.by_hand
 
 
 def schemes() -> list[str]:
-    """Return the schemes that plugins own, sorted. This imports no plugin."""
-    return sorted({*entry_points(FILESYSTEMS_GROUP), *_owners})
+    """Return the schemes that plugins own, sorted. This imports no plugin.
+
+    A scheme whose installed plugin is broken is listed too. Variants such as `fsspec+s3`, and
+    schemes that only a fallback serves, are not.
+    """
+    return filesystems.names()
 
 
-def load_plugin(plugin: str | os.PathLike[str]) -> list[str]:
-    """Load a plugin from a path or a module name, and return its schemes.
+def load_plugin(plugin: str | os.PathLike[str] | ModuleType) -> list[str]:
+    """Load a filesystem plugin that is not installed, and return its schemes, sorted.
 
     If any of them is refused, none is added. Loading a plugin again changes nothing.
+
+    Args:
+        plugin: The path of a Python file or package, a module's name, or a module. A string is a
+            path if it has a slash or ends in `.py`.
+
+    Raises:
+        NotFound: There is no such file, package or module.
+        FailedPrecondition: Its import or its hook failed, it offers nothing, or one of its
+            classes does not implement this version of the ABI.
+        InvalidArgument: A scheme is malformed, or `plugin` is none of the things above.
+        AlreadyExists: Another plugin, loaded or installed, owns one of its schemes.
     """
-    source = hooks.plugin_source(plugin)
-    added = _register(hooks.import_plugin(source), source)
-    if source not in loaded_by_hand:
-        loaded_by_hand.append(source)
-    return added
+    return sorted(filesystems.load(plugin))
 
 
 def owner_of(scheme: str) -> Owner:
     """Return what serves `scheme`, importing its plugin if need be."""
-    for name in dict.fromkeys((scheme, scheme.partition("+")[0])):
-        if name not in _owners and (rivals := entry_points(FILESYSTEMS_GROUP).get(name)):
-            _load_entry_point(rivals[0], name)
-            for rival in rivals[1:]:
-                warnings.warn(str(taken(rival.value, name, rivals[0].value)), stacklevel=2)
-        if name in _owners:
-            return _owners[name]
+    for name in scheme, scheme.partition("+")[0]:
+        if plugin := filesystems.find(name):
+            return Owner(plugin.offers[name], plugin.origin)
     return _fallback_for(scheme)
-
-
-def taken(origin: str, scheme: str, holder: str) -> Error:
-    """Return the error for a plugin that offers another's scheme."""
-    return hooks.refusal(origin, f"{scheme}:// is taken by plugin {holder}", AlreadyExists)
-
-
-def _load_entry_point(entry: EntryPoint, scheme: str | None) -> None:
-    _register(hooks.import_entry_point(entry), entry.value, scheme)
 
 
 def _fallback_for(scheme: str) -> Owner:
     failures = []
-    for rivals in entry_points(FALLBACKS_GROUP).values():
+    for rivals in entry_points("modfs.fallbacks").values():
         try:
-            _load_entry_point(rivals[0], None)
+            filesystems.load_entry_point(rivals[0], None)
         except Error as error:
             failures.append(f"; {error.message}")
     try:
-        cls = _manager.hook.modfs_fallback_filesystem(scheme=scheme)
+        cls = filesystems.hooks.modfs_fallback_filesystem(scheme=scheme)
     except Error:
         raise
     except Exception as error:
@@ -101,7 +107,7 @@ def _fallback_for(scheme: str) -> Owner:
         raise Unimplemented(_unknown(scheme) + "".join(failures))
     if defect := find_defect(cls):
         raise FailedPrecondition(f"the fallback plugin for {scheme}:// is refused: {defect}")
-    return Owner(cls, None, cls.__module__)
+    return Owner(cls, cls.__module__)
 
 
 def _unknown(scheme: str) -> str:
@@ -114,70 +120,3 @@ def _unknown(scheme: str) -> str:
         f"no plugin serves {scheme}://{guess}; the installed schemes are {', '.join(installed)}; "
         "install a plugin for it, or load one with modfs.load_plugin"
     )
-
-
-def _register(plugin: object, origin: str, promised: str | None = None) -> list[str]:
-    with _lock:
-        fresh = not _manager.is_registered(plugin)
-        try:
-            offered = _ask(plugin, origin, fresh)
-            if promised is not None and promised not in offered:
-                raise FailedPrecondition(
-                    f"plugin {origin} is refused: it is installed for {promised}:// "
-                    "and does not offer that scheme"
-                )
-            for scheme, cls in offered.items():
-                _check(plugin, origin, scheme, cls)
-        except BaseException:
-            if fresh and _manager.is_registered(plugin):
-                _manager.unregister(plugin)
-            raise
-        for scheme, cls in offered.items():
-            _owners.setdefault(scheme, Owner(cls, plugin, origin))
-    # Importing logging would slow every start, and until someone has, no one is listening.
-    if fresh and "logging" in sys.modules:
-        import logging
-
-        logging.getLogger("modfs.registry").debug("loaded %s for %s", origin, sorted(offered))
-    return sorted(offered)
-
-
-def _ask(plugin: object, origin: str, fresh: bool) -> Mapping[str, type[FileSystem]]:
-    """Register a plugin with pluggy, and return the filesystems that it offers."""
-    try:
-        if fresh:
-            _manager.register(plugin, name=origin)
-        others = _manager.get_plugins() - {plugin}
-        answers = _manager.subset_hook_caller("modfs_filesystems", others)()
-    except Exception as error:
-        raise hooks.hook_failure(origin, error) from error
-    impls = _manager.hook.modfs_fallback_filesystem.get_hookimpls()
-    offered = answers[0] if answers else {}
-    if not isinstance(offered, Mapping):
-        raise FailedPrecondition(
-            f"plugin {origin} is refused: modfs_filesystems returned "
-            f"{type(offered).__name__}, not a mapping of schemes to classes"
-        )
-    if not offered and not any(impl.plugin is plugin for impl in impls):
-        raise FailedPrecondition(
-            f"plugin {origin} is refused: it offers no scheme; "
-            "define modfs_filesystems and decorate it with @modfs.hookimpl"
-        )
-    return offered
-
-
-def _check(plugin: object, origin: str, scheme: object, cls: object) -> None:
-    if not (isinstance(scheme, str) and SCHEME.fullmatch(scheme) and scheme.islower()):
-        raise InvalidArgument(
-            f"plugin {origin} is refused: {scheme!r} is not a scheme; "
-            "use a lower-case letter, then such letters, digits, '+', '-' or '.'"
-        )
-    if defect := find_defect(cls):
-        raise hooks.refusal(origin, defect)
-    if scheme in _owners:
-        if _owners[scheme].plugin is not plugin:
-            raise taken(origin, scheme, _owners[scheme].origin)
-    elif rivals := entry_points(FILESYSTEMS_GROUP).get(scheme):
-        holder = rivals[0].value
-        if holder not in (origin, getattr(plugin, "__name__", None)):
-            raise taken(origin, scheme, holder)

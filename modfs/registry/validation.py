@@ -21,8 +21,10 @@ _KINDS_OF_WRITING = (
 )
 
 
-def find_abi_defect(cls: Any) -> str | None:
-    """Say why a plugin's class, of a filesystem or a device, does not implement this ABI."""
+def find_abi_defect(cls: Any, base: type[Any], home: str) -> str | None:
+    """Say why a plugin's class does not implement `base`, which the module `home` exports."""
+    if not (isinstance(cls, type) and issubclass(cls, base)):
+        return f"{cls!r} is not a subclass of {home}.{base.__name__}"
     name = cls.__name__
     if not hasattr(cls, "abi_version"):
         return f"{name} does not say which ABI it implements; add `abi_version = {ABI_VERSION}`"
@@ -31,18 +33,16 @@ def find_abi_defect(cls: Any) -> str | None:
             f"{name} implements ABI version {cls.abi_version!r}, and this modfs has version "
             f"{ABI_VERSION}; install releases of the two that match"
         )
-    if missing := sorted(cls.__abstractmethods__):
+    if missing := sorted(getattr(cls, "__abstractmethods__", ())):
         return f"{name} lacks the required {', '.join(missing)}"
     return None
 
 
-def find_defect(cls: object) -> str | None:
+def find_defect(cls: Any) -> str | None:
     """Say why `cls` cannot serve as a filesystem, or return None if it can."""
-    if not (isinstance(cls, type) and issubclass(cls, FileSystem)):
-        return f"{cls!r} is not a subclass of modfs.abi.FileSystem"
-    name = cls.__name__
-    if defect := find_abi_defect(cls):
+    if defect := find_abi_defect(cls, FileSystem, "modfs.abi"):
         return defect
+    name = cls.__name__
     if not (isinstance(cls.Options, type) and dataclasses.is_dataclass(cls.Options)):
         return f"{name}.Options is not a dataclass"
     if not isinstance(cls.capabilities, Capability):

@@ -10,6 +10,7 @@ import modfs
 import modfs.runtime as rt
 from examples.modfs_toy_device import ToyDevice
 from modfs.errors import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound
+from modfs.registry.loader import HookLoader
 from modfs.runtime.devices import plugins as device_plugins
 
 TOY = Path(__file__).parents[3] / "examples" / "modfs_toy_device.py"
@@ -17,7 +18,10 @@ TOY = Path(__file__).parents[3] / "examples" / "modfs_toy_device.py"
 
 @pytest.fixture(autouse=True)
 def context(monkeypatch):
-    monkeypatch.setattr(device_plugins, "_owners", {})
+    empty = HookLoader(
+        device_plugins.DeviceHooks, device_plugins._ask, "modfs.devices", case=str.upper
+    )
+    monkeypatch.setattr(device_plugins, "_loader", empty)
     monkeypatch.setattr(device_plugins, "_discovered", {})
     with rt.Context() as context:
         yield context

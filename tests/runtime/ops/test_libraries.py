@@ -6,6 +6,7 @@ import pytest
 
 from modfs import errors, hookimpl
 from modfs import runtime as rt
+from modfs.registry.loader import HookLoader
 from modfs.runtime.graphs.interpreter import evaluate
 from modfs.runtime.op import OPS
 from modfs.runtime.ops import libraries
@@ -24,8 +25,7 @@ def modfs_ops():
 
 @pytest.fixture(autouse=True)
 def _original_table(monkeypatch):
-    monkeypatch.setattr(libraries, "_loaded", {})
-    monkeypatch.setattr(libraries, "_sources", [])
+    monkeypatch.setattr(libraries, "_loader", HookLoader(libraries.OpHooks, libraries._ask))
     before = set(OPS)
     yield
     for name in set(OPS) - before:

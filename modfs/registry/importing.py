@@ -1,4 +1,4 @@
-"""The hooks that a plugin module may implement, and how such a module is imported."""
+"""Importing a plugin by its path, its module's name or its entry point."""
 
 from __future__ import annotations
 
@@ -6,49 +6,33 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping
 from types import ModuleType
 
-import pluggy
-
-from modfs.abi import FileSystem
 from modfs.errors import Error, FailedPrecondition, InvalidArgument, NotFound
 from modfs.registry.installed import EntryPoint
 
-hookimpl = pluggy.HookimplMarker("modfs")
-hookspec = pluggy.HookspecMarker("modfs")
 
+def import_plugin(plugin: str | os.PathLike[str] | ModuleType) -> tuple[ModuleType, str | None]:
+    """Return a plugin's module, and its source: an absolute path, or a module's name.
 
-class FileSystemHooks:
-    @hookspec
-    def modfs_filesystems(self) -> Mapping[str, type[FileSystem]] | None:
-        """Return the schemes that this plugin owns. The owner of `a` also serves `a+anything`."""
-
-    @hookspec(firstresult=True)
-    def modfs_fallback_filesystem(self, scheme: str) -> type[FileSystem] | None:
-        """Return a filesystem for a scheme that nobody owns, or None to pass."""
-
-
-def plugin_source(plugin: str | os.PathLike[str]) -> str:
-    """Return what identifies a plugin in any process: an absolute path, or a module name."""
+    The source finds the plugin in any process. A module that has no file has none.
+    """
+    if isinstance(plugin, ModuleType):
+        return plugin, _source_of(plugin)
+    if not isinstance(plugin, str | os.PathLike):
+        raise InvalidArgument(f"{plugin!r} is not a module, a module's name or a path")
     text = os.fspath(plugin)
     if isinstance(plugin, os.PathLike) or os.sep in text or text.endswith(".py"):
-        return os.path.realpath(text)
-    return text
-
-
-def import_plugin(source: str) -> ModuleType:
-    """Import a plugin from what `plugin_source` returned."""
-    if os.path.isabs(source):
-        return _import_path(source)
+        path = os.path.realpath(text)
+        return _import_path(path), path
     try:
-        return importlib.import_module(source)
+        return importlib.import_module(text), text
     except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
+        if isinstance(error, ModuleNotFoundError) and f"{text}.".startswith(f"{error.name}."):
             raise NotFound(
-                f"plugin {source} is not an installed module; install it, or give its path"
+                f"plugin {text} is not an installed module; install it, or give its path"
             ) from error
-        raise import_failure(source, error) from error
+        raise _failure(text, error) from error
 
 
 def import_entry_point(entry: EntryPoint) -> object:
@@ -56,21 +40,10 @@ def import_entry_point(entry: EntryPoint) -> object:
     try:
         return entry.load()
     except Exception as error:
-        raise import_failure(entry.value, error) from error
+        raise _failure(entry.value, error) from error
 
 
-def refusal(origin: str, reason: str, kind: type[Error] = FailedPrecondition) -> Error:
-    """Return the error for a plugin of which nothing is loaded."""
-    return kind(f"plugin {origin} is refused: {reason}")
-
-
-def hook_failure(origin: str, error: Exception) -> Error:
-    """Return the error for a plugin whose hook raised."""
-    return refusal(origin, f"its hook failed ({type(error).__name__}: {error})")
-
-
-def import_failure(origin: str, error: Exception) -> Error:
-    """Return the error for a plugin whose import raised."""
+def _failure(origin: str, error: Exception) -> Error:
     if isinstance(error, ModuleNotFoundError):
         cure = f"install the package that provides {error.name}"
     else:
@@ -78,6 +51,15 @@ def import_failure(origin: str, error: Exception) -> Error:
     return FailedPrecondition(
         f"plugin {origin} failed to import ({type(error).__name__}: {error}); {cure}"
     )
+
+
+def _source_of(module: ModuleType) -> str | None:
+    file: str | None = getattr(module, "__file__", None)
+    if file is None:
+        return None
+    if "." in module.__name__:  # Only by name does it get its package.
+        return module.__name__
+    return os.path.realpath(os.path.dirname(file) if hasattr(module, "__path__") else file)
 
 
 def _import_path(path: str) -> ModuleType:
@@ -98,7 +80,7 @@ def _import_path(path: str) -> ModuleType:
         spec.loader.exec_module(module)
     except Exception as error:
         del sys.modules[name]
-        raise import_failure(path, error) from error
+        raise _failure(path, error) from error
     return module
 
 
