@@ -13,9 +13,9 @@ from modfs.checkpoint.frameworks.numpy import NUMPY
 from modfs.checkpoint.protocols.kinds import ArrayKind
 from modfs.checkpoint.protocols.team import ALONE, Team
 from modfs.errors import Unimplemented
-from modfs.registry.installed import entry_points
+from modfs.registry.loader import Loader
 
-ENTRY_POINT_GROUP = "modfs.array_kinds"
+_installed = Loader("modfs.array_kinds", "the kind {}")
 
 
 def kind_of(cls: type) -> ArrayKind | None:
@@ -28,7 +28,6 @@ def kind_named(name: str) -> ArrayKind:
     """Return a built-in or installed kind. The name only picks among those, and is not imported."""
     if name == NUMPY.name:
         return NUMPY
-    installed = entry_points(ENTRY_POINT_GROUP)
     try:
         if name == "torch":
             from modfs.checkpoint.frameworks.torch.arrays import TorchKind
@@ -38,27 +37,30 @@ def kind_named(name: str) -> ArrayKind:
             from modfs.checkpoint.frameworks.jax.arrays import JaxKeyKind, JaxKind
 
             return JaxKind() if name == "jax" else JaxKeyKind(name)
-        if name in installed:
-            kind: ArrayKind = installed[name][0].load()()
+        if plugin := _installed.find(name):
+            kind: ArrayKind = plugin.offers[name]()
             return kind
     except Exception as error:
         raise Unimplemented(
             f"{name} arrays are unavailable ({type(error).__name__}: {error}); "
             'framework="numpy" loads any checkpoint'
         ) from error
-    known = ", ".join(sorted({"jax", "numpy", "torch", *installed}))
+    known = ", ".join(sorted({"jax", "numpy", "torch", *_installed.names()}))
     raise Unimplemented(f"{name!r} is no installed kind of array; pass framework= one of {known}")
 
 
 def _candidates() -> Iterator[ArrayKind]:
+    """Yield the kinds that may own a value, in order of precedence.
+
+    Nobody holds an array of PyTorch, JAX or the runtime until that is imported, and asking its kind
+    would import it. Any other installed kind may own a class from anywhere, so it is always asked.
+    """
     yield NUMPY
-    if sys.modules.get("torch"):  # Otherwise nobody holds a tensor, and importing takes seconds.
-        yield kind_named("torch")
-    if sys.modules.get("jax"):
-        yield kind_named("jax")
-    for name in sorted(entry_points(ENTRY_POINT_GROUP)):
+    yield from (kind_named(name) for name in ("torch", "jax") if sys.modules.get(name))
+    for name in _installed.names():
         try:
-            yield kind_named(name)
+            if name != "modfs" or "modfs.runtime" in sys.modules:
+                yield kind_named(name)
         except Unimplemented as error:
             warnings.warn(str(error), RuntimeWarning, stacklevel=2)
 
