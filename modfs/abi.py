@@ -50,6 +50,7 @@ __all__ = [
 
 ABI_VERSION = 1
 COPY_BUFFER_SIZE = 128 * 1024
+_READ_ATTEMPTS = 100
 
 
 class Capability(enum.Flag):
@@ -290,11 +291,27 @@ class FileSystem(ABC):
         return _uri.clean(path)
 
     def read_bytes(self, path: str, offset: int, length: int | None) -> bytes:
-        """Return `length` bytes from `offset`, or all the rest. Short only at the end."""
-        with closing(self.open_read(path)) as file:
-            rest = max(file.stat.size - offset, 0)
-            buffer = memoryview(bytearray(rest if length is None else min(length, rest)))
-            return bytes(buffer[: file.read_into(offset, buffer)])
+        """Return `length` bytes from `offset`, or all the rest. Short only at the end.
+
+        The caller has seen nothing yet, so a file that is replaced meanwhile is read again.
+
+        Raises:
+            Changed: It changed under each of 100 attempts.
+        """
+        cause = came_short = None
+        for _ in range(_READ_ATTEMPTS):
+            try:
+                with closing(self.open_read(path)) as file:
+                    rest = max(file.stat.size - offset, 0)
+                    buffer = memoryview(bytearray(rest if length is None else min(length, rest)))
+                    count = file.read_into(offset, buffer)
+                    # A file that ends early has changed, unless the same version does so twice.
+                    if count == len(buffer) or came_short == (file.stat.size, file.stat.version):
+                        return bytes(buffer[:count])
+                    came_short = file.stat.size, file.stat.version
+            except Changed as error:
+                cause = error.with_traceback(None)  # Its frames hold the buffer.
+        raise Changed("the file changed every time that it was read", self.uri(path)) from cause
 
     def copy_from(
         self,

@@ -144,13 +144,13 @@ class GCSFileSystem(ObjectStore):
         return Reader(self._download(source), self._stat(source), self._streams)
 
     def read_bytes(self, path: str, offset: int, length: int | None) -> bytes:
-        if length == 0:  # No range can say that.
-            return super().read_bytes(path, offset, length)
-        with self.expecting_file(path) as key:
-            try:
-                return read_latest(self._bucket, key, offset, length, self.concurrency)
-            except NotFound as error:
-                raise NotFound("no such file", self.uri(path)) from error
+        if length != 0:  # No range can say that.
+            with suppress(Changed), self.expecting_file(path) as key:
+                try:
+                    return read_latest(self._bucket, key, offset, length, self.concurrency)
+                except NotFound as error:
+                    raise NotFound("no such file", self.uri(path)) from error
+        return super().read_bytes(path, offset, length)
 
     def open_write(self, path: str, options: WriteOptions) -> CompositeWriter:
         key, exclusive = self._new_key(path), options.mode is WriteMode.CREATE

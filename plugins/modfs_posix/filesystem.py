@@ -22,7 +22,7 @@ from modfs.abi import (
     WriteOptions,
     copy_rest,
 )
-from modfs.errors import InvalidArgument, NotADirectory, from_os_error
+from modfs.errors import Changed, InvalidArgument, NotADirectory, from_os_error
 from modfs_posix import system
 from modfs_posix.files import (
     Appender,
@@ -86,7 +86,7 @@ class PosixFileSystem(FileSystem):
         return Reader(path, self.uri(path))
 
     def read_bytes(self, path: str, offset: int, length: int | None) -> bytes:
-        with closing(Reader(path, self.uri(path))) as reader, self._errors(path):
+        with suppress(Changed), closing(Reader(path, self.uri(path))) as reader, self._errors(path):
             size = reader.stat.size  # Zero for the files in /proc, whatever they hold.
             if size and offset >= size:
                 return b""
@@ -96,9 +96,10 @@ class PosixFileSystem(FileSystem):
                     return file.read(length and min(length, size - offset))
                 # No size bounds the length, and `read` allocates all that it is asked for.
                 data = bytearray()
-                while piece := file.read(min(length - len(data), COPY_BUFFER_SIZE)):
-                    data += piece
+                while block := file.read(min(length - len(data), COPY_BUFFER_SIZE)):
+                    data += block
                 return bytes(data)
+        return super().read_bytes(path, offset, length)  # On NFS, replacing a file ends its reads.
 
     def open_region(self, path: str, copy_on_write: bool) -> memoryview:
         import mmap

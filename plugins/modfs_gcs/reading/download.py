@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import re
-from contextlib import suppress
 
 from modfs.errors import Changed, DataLoss, NotFound
 from modfs.threads import map_in_threads
@@ -120,31 +119,22 @@ def read_latest(
     bucket: Bucket, key: str, offset: int, length: int | None, concurrency: int
 ) -> bytes:
     """Read without asking for metadata first: the first reply names the generation and the size."""
-
-    def attempt() -> bytes:
-        transport = bucket.transport
-        reply = transport.retrying(
-            lambda: _request(bucket, key, None, offset, length), bucket.uri(key)
-        )
-        with transport.receiving(reply):
-            if reply.status == 416:
-                return b""
-            described = _describe(key, reply)
-            if described is None:
-                reply.close()  # A server that takes one request at a time would wait on it.
-            source = described or bucket.get(key)
-            rest = max(source.size - offset, 0)
-            # A BytesIO gives up its storage as bytes without a copy, which a bytearray cannot.
-            result = io.BytesIO(bytes(rest if length is None else min(rest, length)))
-            with result.getbuffer() as buffer:
-                download = Download(bucket, source, concurrency)
-                download.fill(offset, buffer, reply if described else None)
-            return result.getvalue()
-
-    for _ in range(3):
-        with suppress(Changed):  # The caller has seen nothing yet, so the newer version will do.
-            return attempt()
-    return attempt()
+    transport = bucket.transport
+    reply = transport.retrying(lambda: _request(bucket, key, None, offset, length), bucket.uri(key))
+    with transport.receiving(reply):
+        if reply.status == 416:
+            return b""
+        described = _describe(key, reply)
+        if described is None:
+            reply.close()  # A server that takes one request at a time would wait on it.
+        source = described or bucket.get(key)
+        rest = max(source.size - offset, 0)
+        # A BytesIO gives up its storage as bytes without a copy, which a bytearray cannot.
+        result = io.BytesIO(bytes(rest if length is None else min(rest, length)))
+        with result.getbuffer() as buffer:
+            download = Download(bucket, source, concurrency)
+            download.fill(offset, buffer, reply if described else None)
+        return result.getvalue()
 
 
 def _request(
