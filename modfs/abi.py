@@ -235,6 +235,21 @@ class FileSystem(ABC):
         self.authority = authority
         self.options = options
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether each call waits on a network. Set it on the class or on the instance.
+
+        A remote store gets fewer and larger requests, `concurrency` at once. A local one gets
+        smaller ones, on a thread for each core, up to eight, or on `concurrency` if that is more.
+        Unless it is set to True or False, a store is remote if its `concurrency` is above 1.
+        """
+        said: bool = vars(self).get("is_remote", self.concurrency > 1)
+        return said
+
+    @is_remote.setter
+    def is_remote(self, value: bool) -> None:
+        vars(self)["is_remote"] = value
+
     def uri(self, path: str) -> str:
         """Return the URI of `path`, for use in errors."""
         return f"{self.scheme}://{self.authority}{path}"

@@ -81,6 +81,7 @@ class FaultyFileSystem(FileSystem):
         super().__init__(inner.scheme, inner.authority, inner.options)
         self.capabilities = inner.capabilities
         self.concurrency = inner.concurrency
+        self.is_remote = inner.is_remote
         self.calls: list[Call] = []
         self._inner = inner
         self._fault = fault

@@ -10,13 +10,13 @@ _MAX_LOCAL_THREADS = 8
 
 
 def is_remote(location: Location) -> bool:
-    return location.fs.concurrency > 1
+    said: object = location.fs.is_remote  # A plugin may have its own use for the name.
+    return said if isinstance(said, bool) else location.fs.concurrency > 1
 
 
 def threads_for(location: Location) -> int:
-    if is_remote(location):
-        return location.fs.concurrency
-    return local_threads()
+    """How many threads should move a checkpoint's bytes. A local store is bound by the cores."""
+    return max(location.fs.concurrency, 1 if is_remote(location) else local_threads())
 
 
 def local_threads() -> int:

@@ -62,6 +62,7 @@ class GCSFileSystem(ObjectStore):
     def __init__(self, scheme: str, authority: str, options: gcs_options.Options) -> None:
         super().__init__(scheme, authority, options)
         self.concurrency = options.concurrency
+        self.is_remote = True
         self._lock = threading.Lock()
         self._large_copies = threading.Semaphore(_MOST_LARGE_COPIES)
         self._streams = Streams()
