@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import uuid
@@ -19,6 +20,16 @@ def gcs_server():
         for name in [name for name in os.environ if name.startswith("MODFS_GS_")]:
             patch.delenv(name)
         yield server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def children_hear_ctrl_c():
+    """A shell starts a background job with SIGINT ignored, and every child would inherit that.
+
+    A handler is not inherited, so one that does nothing leaves only this process deaf.
+    """
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda number, frame: None)
 
 
 @pytest.fixture(scope="module", autouse=True)

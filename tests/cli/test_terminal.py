@@ -126,3 +126,22 @@ def test_fish_completes_uris_and_paths(terminal, gs_root, tmp_path):
     asks = f"complete -C 'modfs cat {gs_root}/r'; complete -C 'modfs cat lo'"
     _, master = terminal("fish", "-Nc", f"modfs completion fish | source; {asks}", cwd=tmp_path)
     expect(master, rb"/remote\s+local.txt")
+
+
+def test_ctrl_c_is_ignored_by_a_command_that_was_started_in_the_background():
+    command = [
+        "sh",
+        "-c",
+        'trap "" INT; exec "$@"',
+        "sh",
+        sys.executable,
+        "-m",
+        "modfs",
+        "cat",
+        "-",
+    ]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        os.write(process.stdin.fileno(), b"a")
+        assert process.stdout.read(1) == b"a"
+        process.send_signal(signal.SIGINT)
+        assert (process.communicate(b"b", timeout=20)[0], process.returncode) == (b"b", 0)
