@@ -8,8 +8,8 @@ from modfs.checkpoint.manager.manager import Manager
 from modfs.checkpoint.per_rank import PerRank
 from modfs.checkpoint.protocols.hosts import Host
 from modfs.checkpoint.protocols.kinds import ArrayKind
-from modfs.checkpoint.saving.asynchronous import save_async
-from modfs.checkpoint.saving.calls import save
+from modfs.checkpoint.saving.calls import save, save_async
+from modfs.checkpoint.saving.queue import release_staging
 
 __all__ = [
     "ArrayKind",
@@ -23,6 +23,7 @@ __all__ = [
     "gc",
     "inspect",
     "load",
+    "release_staging",
     "restore",
     "save",
     "save_async",

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from modfs.abi import Capability, WriteMode
+from modfs.caller import warn
 from modfs.checkpoint.format.index import SINGLE_NAME
 from modfs.checkpoint.format.names import abridge, make_unique
-from modfs.checkpoint.format.selection import leaves, select, subtree
+from modfs.checkpoint.format.selection import leaves, select, subtree, tensors_in
 from modfs.checkpoint.format.tensors import OutgoingPiece, StoredTensor
 from modfs.checkpoint.frameworks.flatten import flatten
-from modfs.checkpoint.saving.calls import write
-from modfs.checkpoint.saving.shards import Feed, write_shard
+from modfs.checkpoint.saving.pipeline import write
+from modfs.checkpoint.saving.shards import write_shard
 from modfs.checkpoint.sources import Source, with_source
+from modfs.checkpoint.sources.base import StoredContent
 from modfs.dtypes import DTYPES
 from modfs.errors import AlreadyExists, FailedPrecondition, InvalidArgument, IsADirectory
 from modfs.files.copying.order import SHARD_NAME
@@ -43,27 +45,23 @@ def convert(
         raise InvalidArgument("keys are one or more names such as 'model'", origin.uri)
 
     def copy(source: Source) -> None:
-        def feed(pieces: Sequence[OutgoingPiece]) -> Iterator[memoryview]:
-            return source.stream([piece.data for piece in pieces])
-
         skeleton = source.skeleton
         if names is not None:
             skeleton = select(skeleton, names, origin.uri)
             if len(set(names)) == 1:
                 skeleton = subtree(skeleton, names[0])
-        state = flatten(skeleton)
-        source.prepare([piece.data for piece in state.tensors])
+        source.prepare(tensors_in(skeleton))
         if destination.name.endswith(".safetensors"):
-            _write_file(destination, skeleton, feed, overwrite, progress)
+            _write_file(destination, skeleton, source, overwrite, progress)
         else:
-            threads = max(threads_for(origin), threads_for(destination))
-            write(destination, state, feed, threads, overwrite, progress)
+            state, threads = flatten(skeleton, partial(StoredContent, source)), threads_for(origin)
+            write(destination, state, overwrite=overwrite, progress=progress, threads=threads)
 
     with_source(origin, copy)
 
 
 def _write_file(
-    file: Location, skeleton: Any, feed: Feed, overwrite: bool, progress: Progress | None
+    file: Location, skeleton: Any, source: Source, overwrite: bool, progress: Progress | None
 ) -> None:
     pieces: list[OutgoingPiece] = []
     seen: set[StoredTensor] = set()
@@ -76,7 +74,7 @@ def _write_file(
         if leaf in seen:
             copies.append(name)
         seen.add(leaf)
-        pieces.append(OutgoingPiece(name, len(pieces), leaf.spec, leaf))
+        pieces.append(OutgoingPiece(name, len(pieces), leaf.spec, StoredContent(source, leaf)))
     if not pieces:
         raise InvalidArgument(
             "there is no tensor to write, and safetensors holds no more", file.uri
@@ -88,13 +86,13 @@ def _write_file(
     file.parent.prepare_dir(durable=True)
     mode = WriteMode.REPLACE if overwrite else WriteMode.CREATE
     with Meter(progress, sum(piece.spec.nbytes for piece in pieces)) as meter:
-        write_shard(file, pieces, feed, meter.advance, mode)
+        write_shard(file, pieces, meter.advance, mode)
     for names, what in (
         (values, "values that are not tensors were left out"),
         (copies, "tied tensors were written as copies"),
     ):
         if names:
-            warnings.warn(f"{file.uri}: {what}: {abridge(names)}", RuntimeWarning, stacklevel=5)
+            warn(f"{file.uri}: {what}: {abridge(names)}")
 
 
 def _check_destination(file: Location, overwrite: bool) -> None:

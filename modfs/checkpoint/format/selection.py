@@ -86,6 +86,11 @@ def places(node: Any, name: str | None = None) -> Iterator[tuple[str, StoredTens
         yield from places(node._metadata, join(name, "_metadata"))
 
 
+def tensors_in(skeleton: Any) -> list[StoredTensor]:
+    """Return a skeleton's tensors, each once, in the order of their first places."""
+    return list(dict.fromkeys(tensor for _, tensor in places(skeleton)))
+
+
 def subtree(selected: Any, key: str) -> Any:
     """Make `key` the root of what `select` kept for it. A lone leaf keeps its last name."""
     found: dict[Any, Any] = {}

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from itertools import groupby
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 from modfs.dtypes import DTYPES, Array
 
@@ -13,6 +15,8 @@ Shape: TypeAlias = tuple[int, ...]
 CHUNK_SIZE = 1 << 20
 """The bytes under one checksum. Part of the format; small enough to stay in a core's cache."""
 DIGEST_SIZE = 8
+SMALL = 64 << 10
+"""Below this, copying bytes costs less than a call to a store, or handing them to a thread."""
 MAX_DIMENSIONS = 64
 JAX_KEY_PREFIX = "jax-key-"
 """With a generator's name after it, the kind of JAX's typed random keys."""
@@ -78,6 +82,14 @@ class StoredTensor:
     pieces: tuple[Piece, ...]
 
 
+class Content(Protocol):
+    """How an outgoing piece gives its bytes."""
+
+    @classmethod
+    def stream(cls, run: Iterable[tuple[OutgoingPiece, Self]]) -> Iterator[bytes | memoryview]:
+        """Yield the bytes of neighbours, in whole chunks. Each is valid until the next."""
+
+
 @dataclass(eq=False, slots=True)
 class OutgoingPiece:
     """A tensor, or a box of one, on its way to a shard."""
@@ -88,12 +100,20 @@ class OutgoingPiece:
     """The tensor's number in the tree."""
     spec: StoredSpec
     """Of the piece, which for a box is smaller than the tensor."""
-    data: Any
+    content: Content | None
+    """None if another process holds it."""
     offsets: Shape | None = None
     whole: StoredSpec | None = None
     """Of the tensor, if it is spread over ranks."""
     per_rank: str | None = None
     """The name of the `PerRank` value that holds it, if one does."""
+
+
+def stream(pieces: Iterable[OutgoingPiece]) -> Iterator[bytes | memoryview]:
+    """Yield the bytes of pieces in order. Neighbours of one kind of content may be read at once."""
+    pairs = ((piece, piece.content) for piece in pieces if piece.spec.nbytes and piece.content)
+    for cls, run in groupby(pairs, lambda pair: type(pair[1])):
+        yield from cls.stream(run)
 
 
 def bytes_of(array: Array) -> Array:

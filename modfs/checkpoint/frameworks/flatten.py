@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from modfs.checkpoint.format.limits import MAX_DEPTH, MAX_INDEX_SIZE, MAX_TENSORS
 from modfs.checkpoint.format.names import join, make_unique
-from modfs.checkpoint.format.tensors import OutgoingPiece, StoredSpec, StoredTensor, make_spec
+from modfs.checkpoint.format.tensors import (
+    Content,
+    OutgoingPiece,
+    StoredSpec,
+    StoredTensor,
+    make_spec,
+)
 from modfs.checkpoint.format.tree import RankValues, encode_scalar
 from modfs.checkpoint.frameworks.lookup import kind_of
+from modfs.checkpoint.frameworks.numpy import array_chunks
 from modfs.checkpoint.frameworks.objects import pytree_node, random_state
 from modfs.checkpoint.per_rank import PerRank
+from modfs.checkpoint.protocols.hosts import Hosted
 from modfs.checkpoint.protocols.kinds import ArrayKind
 from modfs.errors import InvalidArgument
 
@@ -24,11 +33,32 @@ class FlatState(NamedTuple):
     tree: Any
     """Ready for JSON. It refers to tensors by their position in `tensors`."""
     tensors: list[OutgoingPiece]
+    hosted: dict[OutgoingPiece, Hosted]
+    """Those of the tensors that are left for their hosts to write."""
 
 
-def flatten(state: Any) -> FlatState:
-    """Split a state or a skeleton, or refuse it. No array's contents are touched."""
-    encoder = _Encoder()
+@dataclass(slots=True)
+class LiveArray:
+    """Content that is an array's own memory, or else is put in order one chunk at a time."""
+
+    kind: ArrayKind
+    array: Any
+
+    @classmethod
+    def stream(cls, run: Iterable[tuple[OutgoingPiece, Self]]) -> Iterator[bytes | memoryview]:
+        for piece, live in run:
+            array, nbytes = live.kind.to_numpy(live.array), piece.spec.nbytes
+            if array.nbytes != nbytes:
+                raise InvalidArgument(f"the array {piece.key!r} changed its size during the save")
+            yield from array_chunks(array)
+
+
+def flatten(state: Any, content_of: Callable[[StoredTensor], Content] | None = None) -> FlatState:
+    """Split a state, or refuse it. No array's contents are touched.
+
+    The state may be a skeleton, whose tensors `content_of` gives the means to read.
+    """
+    encoder = _Encoder(content_of)
     try:
         tree = encoder.encode(state, None, 0)
     except _Refusal as refusal:
@@ -36,7 +66,7 @@ def flatten(state: Any) -> FlatState:
         place = "".join(steps if len(steps) <= 12 else [*steps[:12], "..."])
         raise InvalidArgument(f"cannot save state{place}: {refusal}") from None
     make_unique(encoder.tensors)
-    return FlatState(tree, encoder.tensors)
+    return FlatState(tree, encoder.tensors, {})
 
 
 class _Refusal(Exception):
@@ -46,8 +76,9 @@ class _Refusal(Exception):
 
 
 class _Encoder:
-    def __init__(self) -> None:
+    def __init__(self, content_of: Callable[[StoredTensor], Content] | None) -> None:
         self.tensors: list[OutgoingPiece] = []
+        self._content_of = content_of
         self._ties: dict[Hashable, int] = {}
         self._kinds: dict[type, ArrayKind] = {}
         self._specs: dict[Hashable, StoredSpec] = {}
@@ -59,7 +90,8 @@ class _Encoder:
         if cls in self._kinds:
             return self._array(self._kinds[cls], value, name)
         if cls is StoredTensor:
-            return self._tensor(value, name, value.spec, value)
+            content = self._content_of(value) if self._content_of else None
+            return self._tensor(content, name, value.spec, value)
         if depth > MAX_DEPTH:
             raise _Refusal(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
         if isinstance(value, PerRank):
@@ -140,7 +172,7 @@ class _Encoder:
             raise _Refusal(str(error)) from None
         tie = (id(spec), kind.identity(array)) if spec.nbytes else object()
         count = len(self.tensors)
-        node = self._tensor(local, name, spec, tie)
+        node = self._tensor(LiveArray(kind, local), name, spec, tie)
         if offsets is not None and len(self.tensors) > count:
             if self._per_rank is not None:
                 raise _Refusal("it is spread over the ranks, so it cannot be in a PerRank")
@@ -149,13 +181,17 @@ class _Encoder:
             piece.offsets, piece.whole = offsets, spec
         return node
 
-    def _tensor(self, data: Any, name: str | None, spec: StoredSpec, tie: Hashable) -> Any:
+    def _tensor(
+        self, content: Content | None, name: str | None, spec: StoredSpec, tie: Hashable
+    ) -> Any:
         number = self._ties.setdefault(tie, len(self.tensors))
         if number == len(self.tensors):
             if number == MAX_TENSORS:
                 raise _Refusal(f"it takes the tensors over the limit of {MAX_TENSORS}")
             key = "tensor" if name is None else name
-            self.tensors.append(OutgoingPiece(key, number, spec, data, None, None, self._per_rank))
+            self.tensors.append(
+                OutgoingPiece(key, number, spec, content, None, None, self._per_rank)
+            )
         return (number,)
 
 

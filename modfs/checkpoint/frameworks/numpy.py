@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
 
-from modfs.checkpoint.format.tensors import Shape
+from modfs.checkpoint.format import boxes
+from modfs.checkpoint.format.tensors import CHUNK_SIZE, SMALL, Shape, bytes_of
 from modfs.checkpoint.protocols.kinds import ArrayKind
-from modfs.dtypes import Array, dtype_name
+from modfs.dtypes import DTYPES, Array, dtype_name
 from modfs.errors import InvalidArgument
 
 
@@ -50,6 +51,22 @@ class NumPyKind(ArrayKind):
 
 
 NUMPY = NumPyKind()
+
+
+def array_chunks(array: Array) -> Iterator[bytes | memoryview]:
+    """Yield an array's bytes as they are stored: its own memory, or else one chunk at a time."""
+    if array.dtype.isnative and array.nbytes < SMALL:
+        yield array.tobytes()
+    elif array.dtype.isnative and array.flags.c_contiguous:
+        yield bytes_of(array).data
+    else:
+        dtype = DTYPES[dtype_name(array.dtype)]
+        scratch = memoryview(bytearray(min(array.nbytes, CHUNK_SIZE)))
+        for start in range(0, array.nbytes, CHUNK_SIZE):
+            chunk = scratch[: array.nbytes - start]
+            for box, view in boxes.view_range(chunk, dtype, array.shape, start):
+                view[...] = boxes.part(array, box)
+            yield chunk
 
 
 def _address(array: Array) -> int:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from modfs.checkpoint.format.selection import places, select, select_rank
+from modfs.checkpoint.format.selection import places, select, select_rank, tensors_in
 from modfs.checkpoint.format.tensors import JAX_KEY_PREFIX, StoredTensor
 from modfs.checkpoint.format.tree import fill
 from modfs.checkpoint.frameworks.lookup import kind_named, team_for
@@ -91,7 +91,7 @@ def load(
         if group is not None:
             skeleton = select_rank(skeleton, team.rank, team.size, location.uri)
         if skeleton is not source.skeleton:
-            tensors = list(dict.fromkeys(tensor for _, tensor in places(skeleton)))
+            tensors = tensors_in(skeleton)
         kinds = {name: _kind_to_load(name, framework) for name in {t.spec.kind for t in tensors}}
         if device is not None:
             for kind in kinds.values():  # A bad device is better met before the reading.
@@ -162,7 +162,7 @@ def inspect(uri: URILike, *, verify: bool = True) -> Summary:
         size, skipped = _nbytes(names), dict(source.skipped)
         return Summary(source.format, source.save_id, tensors, source.files, size, skipped)
 
-    return with_source(locate(uri), summarize, verify=verify, warn=False)
+    return with_source(locate(uri), summarize, verify=verify, warns=False)
 
 
 def verify(uri: URILike, *, progress: Progress | None = None) -> Verification:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, TypeVar
 
+from modfs.caller import warn
 from modfs.checkpoint.frameworks.lookup import team_for
 from modfs.checkpoint.loading.matching import RestorePlan
 from modfs.checkpoint.sources import Source, with_source
@@ -73,7 +73,7 @@ def restore(
         raise
     if plan.unfit:
         message = _listing(f"not restored from {location.uri}", plan.unfit)
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warn(message)
     return state
 
 

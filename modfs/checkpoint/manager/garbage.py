@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
 from contextlib import suppress
 
+from modfs.caller import warn
 from modfs.checkpoint.saving.commit import MIN_AGE, collect_garbage
 from modfs.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound, Unimplemented
 from modfs.files.copying.order import INDEX_NAME, STEP_NAME, committed_ids
@@ -32,7 +32,7 @@ def gc(uri: URILike, *, min_age: float = MIN_AGE, dry_run: bool = False) -> list
         except NotFound:
             continue  # A running manager has retired it.
         except (DataLoss, Unimplemented) as error:
-            warnings.warn(f"{name} was left as it is: {error}", RuntimeWarning, stacklevel=2)
+            warn(f"{name} was left as it is: {error}")
             continue
         deleted += (f"{name}/{file}" for file in found)
         if found and not dry_run:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import logging
 import os
-import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
-from modfs.checkpoint.frameworks.flatten import FlatState, flatten
+from modfs.caller import warn
+from modfs.checkpoint.frameworks.flatten import FlatState
 from modfs.checkpoint.frameworks.lookup import team_for
 from modfs.checkpoint.loading.calls import load, verify
 from modfs.checkpoint.loading.restore import restore
@@ -19,16 +20,12 @@ from modfs.checkpoint.manager.retention import Retention, whole_number
 from modfs.checkpoint.manager.sigterm import SigtermWatch
 from modfs.checkpoint.manager.steps import Status, Step, Steps
 from modfs.checkpoint.protocols.team import Team
-from modfs.checkpoint.saving.asynchronous import stage_then
-from modfs.checkpoint.saving.calls import write
-from modfs.checkpoint.saving.hosts import leave_on_hosts
-from modfs.checkpoint.saving.queue import wait_for_earlier_saves
-from modfs.checkpoint.saving.shards import Feed, array_chunks
-from modfs.checkpoint.saving.staging import staged_chunks
+from modfs.checkpoint.saving.calls import stage_then
+from modfs.checkpoint.saving.pipeline import take, write
+from modfs.checkpoint.saving.queue import release_staging, wait_for_earlier_saves
 from modfs.errors import DataLoss, Error, FailedPrecondition, InvalidArgument, NotFound
 from modfs.files.location import locate
 from modfs.files.progress import Progress
-from modfs.files.tuning import threads_for
 from modfs.uri import URILike
 
 _log = logging.getLogger("modfs.checkpoint")
@@ -62,7 +59,7 @@ class Manager:
         self._team = team_for(group)
         self._pending: list[Future[None]] = []
         self._pid = os.getpid()
-        self._closed = False
+        self._closed = self._has_staged = False
         self._watch = SigtermWatch() if watch_sigterm else None
 
     def __enter__(self) -> Self:
@@ -97,9 +94,8 @@ class Manager:
         """
         self.wait()
         new = self._agree_on(step, metric, rewind)
-        flat = self._team.together(lambda: flatten(state))
-        flat = leave_on_hosts(flat, self._root, self._team)
-        self._commit(new, rewind, flat, array_chunks, progress, self._team)
+        flat = self._team.together(lambda: take(state, self._root, self._team))
+        self._commit(new, rewind, progress, flat, self._team)
 
     def save_async(
         self,
@@ -113,12 +109,10 @@ class Manager:
         """Copy the state, and `save` the copy in the background."""
         self._poll()
         new = self._agree_on(step, metric, rewind)
-
-        def finish(flat: FlatState, team: Team) -> None:
-            self._commit(new, rewind, flat, staged_chunks, progress, team)
-
+        finish = partial(self._commit, new, rewind, progress)
         future = stage_then(finish, self._steps.directory(new.number), state, self._group)
         self._pending.append(future)
+        self._has_staged = True
         return future
 
     def load_latest(
@@ -138,7 +132,7 @@ class Manager:
             raise InvalidArgument("with into=, the target decides the framework and the device")
         self.wait()
         team, group = self._team, self._group
-        self._require_same("directories", self._root.uri.rstrip("/"))
+        team.require_same("directories", self._root.uri.rstrip("/"), "refers")
         touched: list[int] = []
 
         def read(number: int) -> Any:
@@ -192,6 +186,8 @@ class Manager:
         try:
             self.wait()
         finally:
+            if self._has_staged:
+                release_staging()
             if self._watch:
                 self._watch.close()
 
@@ -220,27 +216,13 @@ class Manager:
 
         new = self._team.together(check)
         uri = self._steps.directory(new.number).uri
-        self._require_same("steps", f"{uri} with rewind" if rewind else uri)
+        self._team.require_same("steps", f"{uri} with rewind" if rewind else uri)
         return new
-
-    def _require_same(self, what: str, value: str) -> None:
-        first, *others = self._team.gather(value)
-        for rank, other in enumerate(others, 1):
-            if other != first:
-                raise InvalidArgument(
-                    f"the ranks name different {what}: {first} on rank 0, {other} on rank {rank}"
-                )
 
     # Saving.
 
     def _commit(
-        self,
-        new: Step,
-        rewind: bool,
-        flat: FlatState,
-        feed: Feed,
-        progress: Progress | None,
-        team: Team,
+        self, new: Step, rewind: bool, progress: Progress | None, flat: FlatState, team: Team
     ) -> None:
         steps: list[Step] = []
         obsolete: list[Step] = []
@@ -256,7 +238,7 @@ class Manager:
 
         team.by_leader(prepare)
         directory = self._steps.directory(new.number)
-        write(directory, flat, feed, threads_for(directory), True, progress, team)
+        write(directory, flat, overwrite=True, progress=progress, team=team)
         team.by_leader(lambda: self._tidy(new.number, steps, obsolete))
 
     def _admit(self, number: int, steps: list[Step], rewind: bool) -> None:
@@ -292,13 +274,13 @@ class Manager:
             for step in [new, *(step for step in steps if step.number not in gone)]:
                 self._steps.mark(step)
         except Error as error:
-            _warn(f"step {number} is saved, but no old step was deleted: {error}")
+            warn(f"step {number} is saved, but no old step was deleted: {error}")
             return
         for step in obsolete:
             try:
                 self._steps.remove(step)
             except Error as error:
-                _warn(f"step {number} is saved, but step {step.number} was not deleted: {error}")
+                warn(f"step {number} is saved, but step {step.number} was not deleted: {error}")
                 if isinstance(error, ConnectionError):  # Each further step would wait out retries.
                     return
             else:
@@ -312,14 +294,14 @@ class Manager:
         for number, save_id, status, is_readable in candidates:
             uri = self._steps.directory(number).uri
             if status == Status.UNFINISHED.name:
-                _warn(f"skipping step {number}, which is unfinished: {uri} has no index")
+                warn(f"skipping step {number}, which is unfinished: {uri} has no index")
                 continue
             try:
                 if not is_readable:
                     raise DataLoss("the step was committed, but its index is gone", uri)
                 state = self._team.together(lambda: read(number))  # noqa: B023
             except DataLoss as error:
-                _warn(f"skipping step {number}, which is damaged: {error}")
+                warn(f"skipping step {number}, which is damaged: {error}")
                 damage.append(error)
                 if save_id:
                     self._steps.verdicts[save_id] = False
@@ -362,7 +344,3 @@ def _as_metric(metric: Any) -> float | None:
     except (OverflowError, RuntimeError, TypeError, ValueError):
         pass
     raise InvalidArgument(f"a metric must be one real number, not {metric!r:.80}")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=4)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from modfs.checkpoint.format.tensors import Shape
@@ -62,6 +62,24 @@ class ArrayKind(ABC):
     def assign(self, array: Any, values: Array) -> Any:
         """Return the array filled with fresh `values`, or else a new one that is placed like it."""
         return self.from_numpy(values, None)
+
+    def on_accelerator(self, array: Any) -> bool:
+        """Whether an asynchronous save copies the array with `download`, not with `to_numpy`.
+
+        A kind that says so overrides `pinned_memory` and `download` too.
+        """
+        return False
+
+    def pinned_memory(self, size: int) -> Array:
+        """Return `size` bytes of host memory that `download` fills quickly, as a uint8 vector.
+
+        Raise `MemoryError` if there is none. The memory is kept for later saves.
+        """
+        raise NotImplementedError
+
+    def download(self, copies: Sequence[tuple[Any, Array]]) -> None:
+        """Copy each array to the uint8 vector beside it, in row-major order, and wait for all."""
+        raise NotImplementedError
 
     def host(self, array: Any) -> Host | None:
         """Return the other process that holds the array, if any, to write and read it there.

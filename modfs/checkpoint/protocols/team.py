@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from modfs import errors
-from modfs.errors import Error, FailedPrecondition
+from modfs.errors import Error, FailedPrecondition, InvalidArgument
 
 _T = TypeVar("_T")
 
@@ -35,6 +35,16 @@ class Team(ABC):
     def by_leader(self, action: Callable[[], Any]) -> Any:
         """Have rank 0 act, and give every rank its JSON result or its failure."""
         return self.gather(self.together(action if self.rank == 0 else lambda: None))[0]
+
+    def require_same(self, what: str, value: str, verb: str = "saves") -> None:
+        """Raise on every rank unless all name one place."""
+        first, *others = self.gather(value)
+        for rank, other in enumerate(others, 1):
+            if other != first:
+                raise InvalidArgument(
+                    f"the ranks name different {what}: "
+                    f"rank 0 {verb} to {first}, but rank {rank} to {other}"
+                )
 
     def _compare(self, own: Exception | None) -> None:
         """Raise on every rank what the first to fail did, unless that is this rank."""

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
-from modfs.checkpoint.format import index
-from modfs.checkpoint.frameworks.flatten import FlatState, flatten
+from modfs.checkpoint.frameworks.flatten import FlatState
 from modfs.checkpoint.frameworks.lookup import team_for
-from modfs.checkpoint.protocols.hosts import Hosted
-from modfs.checkpoint.protocols.team import ALONE, Team
-from modfs.checkpoint.saving.commit import Transaction
-from modfs.checkpoint.saving.hosts import leave_on_hosts, write_with_hosts
-from modfs.checkpoint.saving.queue import wait_for_earlier_saves
-from modfs.checkpoint.saving.shards import Feed, array_chunks, plan_shards, write_shards
-from modfs.checkpoint.saving.team_saving import write_together
-from modfs.errors import InvalidArgument
+from modfs.checkpoint.protocols.team import Team
+from modfs.checkpoint.saving.pipeline import take, write
+from modfs.checkpoint.saving.queue import QueuedSave, lane_of
 from modfs.files.location import Location, locate
-from modfs.files.progress import Meter, Progress
-from modfs.files.tuning import threads_for
+from modfs.files.progress import Progress
 from modfs.uri import URILike
 
 
@@ -29,44 +24,91 @@ def save(
     group: Any = None,
     progress: Progress | None = None,
 ) -> None:
-    """Save a tree of arrays and plain values to a directory, which is made if need be.
+    """Save a tree of arrays and plain values to a directory.
 
     When this returns the checkpoint is durable. If it fails or is killed, the directory holds the
-    old checkpoint or the new one, whole. The arrays must not change until it returns.
-    With a `torch.distributed` group, all its ranks make the call, and each writes its share.
+    old checkpoint or the new one, whole.
+
+    Args:
+        uri: The directory. It is made if need be, with its parents.
+        state: Dicts, lists and tuples of arrays, numbers, strings, bytes and None. An object with
+            `state_dict()`, a random generator or a JAX pytree stands for its state. The arrays
+            must not change until the call returns.
+        overwrite: Whether to replace a checkpoint that is there.
+        group: A `torch.distributed` group. All its ranks make the call, and each writes a share.
+        progress: Called with the bytes done and the bytes in all, of this rank's share, from any
+            thread. An exception from it cancels the save.
+
+    Raises:
+        InvalidArgument: The state holds something that cannot be saved, or is past a limit, or
+            the ranks disagree. The message names the place.
+        AlreadyExists: A checkpoint is there, and `overwrite` is false.
+        NotADirectory: A file has that name.
+        FailedPrecondition: The directory holds another tool's weights, or a shard that was
+            written is not there when the save comes to commit.
+        Unimplemented: The store cannot write, or cannot replace a checkpoint safely.
+        Unavailable: The store or a rank cannot be reached.
     """
     team = team_for(group)
-    directory, flat = team.together(lambda: (locate(uri), flatten(state)))
-    flat = leave_on_hosts(flat, directory, team)
-    write(directory, flat, array_chunks, threads_for(directory), overwrite, progress, team)
+    directory = team.together(lambda: locate(uri))
+    flat = team.together(lambda: take(state, directory, team))
+    write(directory, flat, overwrite=overwrite, progress=progress, team=team)
 
 
-def write(
-    directory: Location,
-    state: FlatState,
-    feed: Feed,
-    threads: int,
-    overwrite: bool,
-    progress: Progress | None,
-    team: Team = ALONE,
-) -> None:
-    wait_for_earlier_saves(directory)
-    if team is not ALONE:
-        write_together(directory, state, feed, threads, overwrite, progress, team)
-        return
-    if spread := next((piece for piece in state.tensors if piece.whole), None):
-        raise InvalidArgument(
-            f"{spread.key!r} is a DTensor, which is spread over ranks; save on all of them with "
-            "group=, or save its full_tensor()",
-            directory.uri,
-        )
-    if any(type(piece.data) is Hosted for piece in state.tensors):
-        write_with_hosts(directory, state, feed, threads, overwrite, progress)
-        return
-    specs = [tensor.spec for tensor in state.tensors]
-    plan = plan_shards(state.tensors, threads)
-    with Transaction(directory, overwrite=overwrite) as transaction:
-        shards = list(zip(transaction.name_shards(len(plan)), plan, strict=True))
-        with Meter(progress, sum(spec.nbytes for spec in specs)) as meter:
-            written = write_shards(shards, feed, threads, meter)
-        transaction.commit(index.encode(transaction.save_id, state.tree, specs, written))
+def save_async(
+    uri: URILike,
+    state: Any,
+    *,
+    overwrite: bool = True,
+    group: Any = None,
+    progress: Progress | None = None,
+) -> Future[None]:
+    """Copy a state, and then `save` the copy in the background. The state may change at once.
+
+    Saves to one filesystem commit in the order of their calls, and never wait for another
+    filesystem's. A process holds at most two copies. While both are in use, a call waits for one;
+    or, if both belong to other filesystems, it saves without a copy before it returns.
+
+    Args:
+        uri: The directory, as for `save`.
+        state: What to save, as for `save`.
+        overwrite: Whether to replace a checkpoint that is there.
+        group: A `torch.distributed` group, all of whose ranks make the call.
+        progress: As for `save`. It is called from the background.
+
+    Returns:
+        A future, which cannot be cancelled. It raises what `save` would, apart from the errors
+        below. The process does not exit before it is done.
+
+    Raises:
+        InvalidArgument: The state holds something that cannot be saved.
+        ResourceExhausted: There is no memory for the copy.
+    """
+    directory = team_for(group).together(lambda: locate(uri))
+
+    def finish(flat: FlatState, team: Team) -> None:
+        write(directory, flat, overwrite=overwrite, progress=progress, team=team)
+
+    return stage_then(finish, directory, state, group)
+
+
+def stage_then(
+    finish: Callable[[FlatState, Team], None], directory: Location, state: Any, group: Any
+) -> Future[None]:
+    """Stage a state on every rank, and queue `finish`, which gets its lane's own team."""
+    team = team_for(group)
+    background_team = team_for(group, f"background/{team.gather(lane_of(directory))[0]}")
+    queued = QueuedSave(directory)
+
+    def stage() -> FlatState:
+        flat = take(state, directory, team)
+        if queued.stage:
+            queued.stage.fill(flat.tensors)
+        return flat
+
+    try:
+        flat = team.together(stage)
+        return queued.start(lambda: finish(flat, background_team))
+    except BaseException:
+        queued.drop()
+        raise

@@ -5,15 +5,15 @@ from __future__ import annotations
 import logging
 import secrets
 import time
-import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from types import TracebackType
 from typing import Self
 
-from modfs.abi import Capability, WriteMode
+from modfs.abi import Capability, Entry, WriteMode
+from modfs.caller import warn
 from modfs.checkpoint.format import index
-from modfs.checkpoint.format.index import SINGLE_NAME, Index
+from modfs.checkpoint.format.index import SINGLE_NAME, Index, Shard
 from modfs.errors import (
     AlreadyExists,
     Changed,
@@ -74,16 +74,34 @@ class Transaction:
     ) -> None:
         # An unreachable store would make each deletion wait out its retries.
         if not self._may_have_committed and not isinstance(error, Unavailable):
-            with suppress(Error):
-                _delete(self.directory, self._names)
+            self.discard(self._names)
 
-    def name_shards(self, count: int) -> list[Location]:
+    def name_shards(self, count: int) -> list[str]:
         self._names = [shard_name(self.save_id, number, count) for number in range(count)]
-        return [self.directory.child(name) for name in self._names]
+        return self._names
+
+    def discard(self, names: Iterable[str]) -> None:
+        """Delete, as far as the store allows, shards that will never be committed."""
+        with suppress(Error):
+            _delete(self.directory, names)
+
+    def check(self, shards: Iterable[Shard]) -> None:
+        """See that the shards are there, and that no rival save has made the directory unfit."""
+        entries = self._check_replaceable()
+        for name, size, *_ in shards:
+            stat = (name in entries and entries[name].stat) or self.directory.child(
+                name
+            ).stat_if_any()
+            if stat is None or stat.size != size:
+                found = "cannot find it" if stat is None else f"finds {stat.size} bytes"
+                raise FailedPrecondition(
+                    f"{name} was written with {size} bytes, but the process that commits {found}; "
+                    "it was deleted, or its writers have separate disks: they must share one store",
+                    self.directory.uri,
+                )
 
     def commit(self, data: bytes) -> None:
-        """Publish an index whose shards are durable, then delete what it made obsolete."""
-        self._check_replaceable()  # Again, since another save may have finished meanwhile.
+        """Publish an index whose shards were checked, then delete what it made obsolete."""
         self._publish(data)
         _log.info("committed save %s at %s", self.save_id, self.directory.uri)
         if self._old_shards is None:
@@ -92,8 +110,7 @@ class Transaction:
             _delete(self.directory, self._old_shards)
             collect_garbage(self.directory, keep=self._names)
         except Error as error:
-            message = f"the checkpoint is saved, but old files were left: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warn(f"the checkpoint is saved, but old files were left: {error}")
 
     def _publish(self, data: bytes) -> None:
         try:
@@ -123,20 +140,19 @@ class Transaction:
         except Error:
             return None
 
-    def _check_replaceable(self) -> None:
+    def _check_replaceable(self) -> dict[str, Entry]:
         try:
-            names = {entry.name for entry in self.directory.list_dir()}
+            entries = {entry.name: entry for entry in self.directory.list_dir()}
         except NotFound:
-            names = set()
-        if SINGLE_NAME in names:
+            entries = {}
+        if SINGLE_NAME in entries:
             raise self._foreign(SINGLE_NAME)
         data = index.read(self._index)
         if data is None:
             self._old_index, self._old_shards = None, []
-            return
-        if data == self._old_index:
-            return
-        self._old_index, self._old_shards = data, self._shards_named_by(data, names)
+        if data is None or data == self._old_index:
+            return entries
+        self._old_index, self._old_shards = data, self._shards_named_by(data, set(entries))
         if self._mode is WriteMode.CREATE:
             raise AlreadyExists("a checkpoint is there already", self.directory.uri)
         if not self.directory.has(Capability.ATOMIC_REPLACE):
@@ -145,6 +161,7 @@ class Transaction:
                 "save to a new directory",
                 self.directory.uri,
             )
+        return entries
 
     def _shards_named_by(self, data: bytes, neighbours: set[str]) -> list[str] | None:
         try:

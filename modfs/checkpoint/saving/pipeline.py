@@ -1,87 +1,113 @@
-"""One checkpoint from the shards of several writers, however they talk to one another.
+"""The one way in which a checkpoint is written.
 
-A leader opens a `Transaction` and names the shards. Each writer calls `write_part` and sends back
-its report, which is JSON. The leader calls `collect`, and commits the index that it returns.
+Plan, open the transaction, write each share, collect the reports, commit. One process, ranks and
+hosts differ only in who makes the plan and who writes a share.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from modfs.checkpoint.format import index
-from modfs.checkpoint.format.index import Index, Shard, WrittenShard
-from modfs.checkpoint.format.tensors import OutgoingPiece, StoredSpec, make_spec
+from modfs.checkpoint.format.index import WrittenShard
+from modfs.checkpoint.frameworks.flatten import FlatState, flatten
+from modfs.checkpoint.protocols.hosts import Host
+from modfs.checkpoint.protocols.team import ALONE, Team
 from modfs.checkpoint.saving.commit import Transaction
-from modfs.checkpoint.saving.shards import Feed, write_shards
-from modfs.errors import DataLoss, FailedPrecondition, InvalidArgument
+from modfs.checkpoint.saving.hosts import leave_on_hosts, write_on_host
+from modfs.checkpoint.saving.plan import SavePlan, make_plan
+from modfs.checkpoint.saving.queue import wait_for_earlier_saves
+from modfs.checkpoint.saving.shards import from_report, size_of, to_report, write_shards
+from modfs.errors import InvalidArgument, Unavailable
 from modfs.files.location import Location
 from modfs.files.progress import Meter, Progress
 from modfs.files.tuning import threads_for
 from modfs.threads import map_in_threads
 
 
-def write_part(
+def take(state: Any, directory: Location, team: Team) -> FlatState:
+    """Split a live state into what `write` takes, or refuse it. This is not collective."""
+    flat = flatten(state)
+    if team is ALONE:
+        leave_on_hosts(flat, directory)
+    return flat
+
+
+def write(
     directory: Location,
-    shards: Mapping[str, Sequence[OutgoingPiece]],
-    feed: Feed,
-    threads: int,
-    progress: Progress | None = None,
-) -> list[Any]:
-    """Write one writer's shards durably, under the names that it was given, and report on them."""
-    directory.prepare_dir(durable=True)
-    files = [(directory.child(name), pieces) for name, pieces in shards.items()]
-    total = sum(piece.spec.nbytes for pieces in shards.values() for piece in pieces)
-    with Meter(progress, total) as meter:
-        return [_describe(written) for written in write_shards(files, feed, threads, meter)]
+    state: FlatState,
+    *,
+    overwrite: bool,
+    progress: Progress | None,
+    team: Team = ALONE,
+    threads: int = 0,
+) -> None:
+    """Write a state and commit it. Each rank of the team calls this, and rank 0 commits."""
+    wait_for_earlier_saves(directory)
+    team.require_same("saves", f"{directory.uri} with overwrite={bool(overwrite)}")
+    threads = max(threads, threads_for(directory))
+    plan = make_plan(state, team, threads)
+    counts = team.gather(sum(map(len, plan.shares.values())))
+    transaction = Transaction(directory, overwrite=overwrite)
+
+    with ExitStack() as stack:
+        names = team.by_leader(lambda: stack.enter_context(transaction).name_shards(sum(counts)))
+        own = names[sum(counts[: team.rank]) :][: counts[team.rank]]
+
+        def write_own() -> list[WrittenShard]:
+            if team.rank:  # Its store may turn out not to be the leader's.
+                directory.prepare_dir(durable=True)
+            return _write_shares(directory, plan, own, threads, progress)
+
+        def check() -> bytes:
+            others = [shard for report in reports[1:] for shard in from_report(report, plan.specs)]
+            return _index_of(transaction, plan, written + others)
+
+        try:
+            written = team.together(write_own)
+            reports = team.gather(to_report(written) if team.rank else None)
+            data = team.together(lambda: b"" if team.rank else check())
+        except Exception as error:
+            # The leader may be unable to see these. Cut off from it, a rank cannot know that it
+            # will not commit.
+            if team.rank and not isinstance(error, Unavailable):
+                transaction.discard(own)
+            raise
+        team.together(lambda: None if team.rank else transaction.commit(data))
 
 
-def collect(
-    transaction: Transaction,
-    tree: Any,
-    specs: Sequence[StoredSpec],
-    split_names: Mapping[int, str],
-    reports: Iterable[list[Any]],
-) -> bytes:
-    """Return the index, having seen that every shard is in place and every tensor is whole."""
-    directory = transaction.directory
-    written = [_recall(record, specs) for report in reports for record in report]
+def _write_shares(
+    directory: Location, plan: SavePlan, names: list[str], threads: int, progress: Progress | None
+) -> list[WrittenShard]:
+    """Write this process's shards while its hosts write theirs."""
+    unused = iter(names)
+    shares = {host: {next(unused): run for run in runs} for host, runs in plan.shares.items()}
 
-    def check(shard: Shard) -> None:
-        stat = directory.child(shard.name).stat_if_any()
-        if stat is None or stat.size != shard.size:
-            found = "cannot find it" if stat is None else f"finds {stat.size} bytes"
-            raise FailedPrecondition(
-                f"{shard.name} was written with {shard.size} bytes, but the process that commits "
-                f"{found}; all must share one store, and not write to separate disks",
-                directory.uri,
-            )
+    def write_share(host: Host | None) -> list[WrittenShard]:
+        if host is None:
+            return write_shards(directory, shares[host], threads, meter)
+        report = write_on_host(host, directory, shares[host], plan.hosted)
+        meter.advance(size_of(shares[host]))
+        return from_report(report, plan.specs)
 
-    map_in_threads(check, [shard for shard, _, _ in written], threads_for(directory))
-    data = index.encode(transaction.save_id, tree, specs, written, split_names)
-    try:
-        Index(data, directory.uri).contents()
-    except DataLoss as error:
+    with Meter(progress, sum(map(size_of, shares.values()))) as meter:
+        parts = map_in_threads(write_share, shares, len(shares))
+    return [shard for part in parts for shard in part]
+
+
+def _index_of(transaction: Transaction, plan: SavePlan, written: Sequence[WrittenShard]) -> bytes:
+    """Return the index, having seen that every tensor is whole and every shard is in place."""
+    sizes: dict[int, int] = {}
+    for _, pieces, _ in written:
+        for piece in pieces:
+            sizes[piece.tensor] = sizes.get(piece.tensor, 0) + piece.spec.nbytes
+    if sizes != {number: spec.nbytes for number, spec in enumerate(plan.specs)}:
         raise InvalidArgument(
-            f"the shards make no checkpoint: {error.message}", directory.uri
-        ) from None
+            "the shards make no checkpoint: a tensor has no pieces, or too few or too many",
+            transaction.directory.uri,
+        )
+    data = index.encode(transaction.save_id, plan.tree, plan.specs, written, plan.split_names)
+    transaction.check([shard for shard, _, _ in written])
     return data
-
-
-def _describe(written: WrittenShard) -> Any:
-    (name, size, header_size, header_digest), pieces, digests = written
-    assert header_digest is not None
-    rows = [[piece.key, piece.tensor, piece.offsets, piece.spec.shape] for piece in pieces]
-    return [name, size, header_size, header_digest.hex(), rows, digests.hex()]
-
-
-def _recall(record: Any, specs: Sequence[StoredSpec]) -> WrittenShard:
-    name, size, header_size, header_digest, rows, digests = record
-    pieces = []
-    for key, number, offsets, shape in rows:
-        spec = specs[number]
-        if offsets is not None:
-            spec, offsets = make_spec(spec.kind, spec.dtype, shape), tuple(offsets)
-        pieces.append(OutgoingPiece(key, number, spec, None, offsets))
-    shard = Shard(name, size, header_size, bytes.fromhex(header_digest))
-    return WrittenShard(shard, pieces, bytes.fromhex(digests))

@@ -1,4 +1,4 @@
-"""Making one state of the ranks' states, and dividing the work of writing it.
+"""Planning a save: one checkpoint from the ranks' states, and who writes each piece of it.
 
 Every rank reaches each verdict here from the same gathered facts, so all refuse alike.
 """
@@ -6,46 +6,65 @@ Every rank reaches each verdict here from the same gathered facts, so all refuse
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import xxhash
 
 from modfs.checkpoint.format import boxes
 from modfs.checkpoint.format.names import join, make_unique
-from modfs.checkpoint.format.tensors import Box, OutgoingPiece, StoredSpec, make_spec
+from modfs.checkpoint.format.tensors import Box, OutgoingPiece, StoredSpec, make_spec, stream
 from modfs.checkpoint.frameworks.flatten import FlatState
-from modfs.checkpoint.protocols.team import Team
-from modfs.checkpoint.saving.shards import Feed
+from modfs.checkpoint.protocols.hosts import Host, Hosted
+from modfs.checkpoint.protocols.team import ALONE, Team
+from modfs.checkpoint.saving.shards import plan_shards
 from modfs.errors import InvalidArgument
 from modfs.threads import map_in_threads
 
 _ADVICE = "wrap what differs from rank to rank in checkpoint.PerRank"
 
 
-class Division(NamedTuple):
-    """The whole checkpoint, and this rank's share of it."""
+class SavePlan(NamedTuple):
+    """The whole checkpoint, and the part of it that this process sees to."""
 
     tree: Any
     specs: list[StoredSpec]
     split_names: dict[int, str]
-    share: list[OutgoingPiece]
+    shares: dict[Host | None, list[list[OutgoingPiece]]]
+    """The pieces of each shard, by the host that writes it. None is this process."""
+    hosted: Mapping[OutgoingPiece, Hosted]
 
 
 class _HeldPiece(NamedTuple):
-    """A piece, and the ranks that could write it. Its data is this rank's, if it is among them."""
+    """A piece, and the ranks that could write it. It has content if this rank is among them."""
 
     piece: OutgoingPiece
     holders: list[int]
 
 
-def divide(team: Team, state: FlatState, feed: Feed, threads: int) -> Division:
+def make_plan(state: FlatState, team: Team, threads: int) -> SavePlan:
+    if team is not ALONE:
+        return _plan_together(state, team, threads)
+    shares: dict[Host | None, list[OutgoingPiece]] = defaultdict(list)
+    for piece in state.tensors:
+        if piece.whole:
+            raise InvalidArgument(
+                f"{piece.key!r} is a DTensor, which is spread over ranks; save on all of them "
+                "with group=, or save its full_tensor()"
+            )
+        shares[state.hosted[piece].host if piece.content is None else None].append(piece)
+    runs = {host: plan_shards(share, threads) for host, share in shares.items()}
+    return SavePlan(state.tree, [piece.spec for piece in state.tensors], {}, runs, state.hosted)
+
+
+def _plan_together(state: FlatState, team: Team, threads: int) -> SavePlan:
     common = [piece for piece in state.tensors if piece.per_rank is None]
     own = [piece for piece in state.tensors if piece.per_rank is not None]
     _compare_structure(team, state, common)
     specs = [piece.whole or piece.spec for piece in common]
     held, split_names = _find_holders(team, common)
-    _compare_replicas(team, held, feed, threads)
+    _compare_replicas(team, held, threads)
 
     numbers = {piece.tensor: number for number, piece in enumerate(common)}
     listings = team.gather([[_key_on(team.rank, piece), *piece.spec[:3]] for piece in own])
@@ -53,7 +72,7 @@ def divide(team: Team, state: FlatState, feed: Feed, threads: int) -> Division:
         for position, (key, *described) in enumerate(listing):
             piece = OutgoingPiece(key, len(specs), make_spec(*described), None)
             if rank == team.rank:
-                piece.data, numbers[own[position].tensor] = own[position].data, piece.tensor
+                piece.content, numbers[own[position].tensor] = own[position].content, piece.tensor
             specs.append(piece.spec)
             held.append(_HeldPiece(piece, [rank]))
     make_unique([piece for piece, _ in held])
@@ -67,7 +86,9 @@ def divide(team: Team, state: FlatState, feed: Feed, threads: int) -> Division:
     tree = _rewrite(state.tree, numbers.__getitem__, keep)
     for slot, *values in zip(slots, *team.gather([slot[0] for slot in slots]), strict=True):
         slot[:] = values
-    return Division(tree, specs, split_names, _share(team, held))
+    # A rank with nothing to write leaves an empty shard, which proves that it shares the store.
+    runs = plan_shards(_share(team, held), threads) or [[]]
+    return SavePlan(tree, specs, split_names, {None: runs}, {})
 
 
 def _rewrite(node: Any, tensor: Callable[[int], Any], ranks: Callable[[Any], Any]) -> Any:
@@ -155,7 +176,9 @@ def _find_holders(
                 holders.setdefault(box, []).append(rank)
         if list(holders) == [everything]:
             held.append(
-                _HeldPiece(OutgoingPiece(piece.key, number, spec, piece.data), holders[everything])
+                _HeldPiece(
+                    OutgoingPiece(piece.key, number, spec, piece.content), holders[everything]
+                )
             )
             continue
         if not boxes.tile(holders, spec.shape):
@@ -167,16 +190,16 @@ def _find_holders(
         for (offsets, shape), ranks in holders.items():
             key = f"{piece.key}@{','.join(map(str, offsets))}"
             part = make_spec(spec.kind, spec.dtype, shape)
-            held.append(_HeldPiece(OutgoingPiece(key, number, part, piece.data, offsets), ranks))
+            held.append(_HeldPiece(OutgoingPiece(key, number, part, piece.content, offsets), ranks))
     return held, split_names
 
 
-def _compare_replicas(team: Team, held: Sequence[_HeldPiece], feed: Feed, threads: int) -> None:
+def _compare_replicas(team: Team, held: Sequence[_HeldPiece], threads: int) -> None:
     replicas = [entry for entry in held if len(entry.holders) > 1 and entry.piece.spec.nbytes]
 
     def digest(piece: OutgoingPiece) -> str:
         hasher = xxhash.xxh3_64()
-        for run in feed([piece]):
+        for run in stream([piece]):
             hasher.update(run)
         return hasher.hexdigest()
 

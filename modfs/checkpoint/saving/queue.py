@@ -1,4 +1,4 @@
-"""The line of asynchronous saves: in order, few at a time, and finished before the process is."""
+"""The queue of asynchronous saves: a lane for each filesystem, and two stages for them all."""
 
 from __future__ import annotations
 
@@ -18,41 +18,53 @@ MAX_IN_FLIGHT = 2
 _log = logging.getLogger("modfs.checkpoint")
 
 
-class _Line:
+class _SaveQueue:
     def __init__(self) -> None:
         self.changed = threading.Condition()
-        self.jobs: list[Job] = []
-        self.idle = [Stage() for _ in range(MAX_IN_FLIGHT)]  # The warmest is last.
+        self.saves: list[QueuedSave] = []  # Those that were started, in that order.
+        self.stages = [Stage() for _ in range(MAX_IN_FLIGHT)]
+        self.idle = list(self.stages)  # The warmest is last.
+
+    def lane(self, name: str) -> list[QueuedSave]:
+        return [save for save in self.saves if save.lane == name]
 
 
-_line = _Line()
+_queue = _SaveQueue()
 
 
-class Job:
-    """One asynchronous save. It holds a stage from its creation until it ends or is dropped."""
+def lane_of(place: Location) -> str:
+    """Name a place's filesystem. Links, and schemes such as `fsspec+file`, give it many names."""
+    scheme, authority = place.mount.key
+    return f"{scheme.rpartition('+')[2]}://{authority}"
+
+
+class QueuedSave:
+    """One asynchronous save. It holds its stage from its creation until it ends or is dropped.
+
+    Rather than wait for another filesystem's saves, it goes without a stage.
+    """
 
     def __init__(self, place: Location) -> None:
-        self.place = place
-        self._thread: threading.Thread | None = None
-        self._line = line = _line
-        with line.changed:
-            line.changed.wait_for(lambda: line.idle)
-            self.stage = line.idle.pop()
-            self._holds_stage = True
+        self.place, self.lane = place, lane_of(place)
+        self.thread: threading.Thread | None = None
+        self._queue = queue = _queue
+        with queue.changed:
+            queue.changed.wait_for(lambda: queue.idle or not queue.lane(self.lane))
+            self.stage = queue.idle.pop() if queue.idle else None
 
     def drop(self) -> None:
-        """Give up a job, unless it is under way."""
-        if self._thread is None:
+        """Give up a save, unless it is under way."""
+        if self.thread is None:
             self._leave()
 
     def start(self, work: Callable[[], None]) -> Future[None]:
-        """Do the work after that of all earlier jobs: on a thread, if one can be relied on."""
+        """Do the work after all earlier work in the lane: on a thread, if that is safe."""
         future: Future[None] = Future()
         future.set_running_or_notify_cancel()  # A rank that cancelled would strand the others.
-        with self._line.changed:
-            self._line.jobs.append(self)
+        with self._queue.changed:
+            self._queue.saves.append(self)
         # The interpreter waits for its threads before it runs `atexit`, and not again after.
-        if threading.main_thread().is_alive():
+        if self.stage and threading.main_thread().is_alive():
             thread = threading.Thread(
                 target=self._run, args=(work, future), name="modfs-save", daemon=False
             )
@@ -62,20 +74,20 @@ class Job:
                 pass
             except BaseException:  # Ctrl-C, most likely while waiting for the thread to begin.
                 if thread in threading.enumerate():
-                    self._thread = thread
+                    self.thread = thread
                 raise
             else:
-                self._thread = thread
+                self.thread = thread
                 return future
         self._run(work, future)
         return future
 
     def _run(self, work: Callable[[], None], future: Future[None]) -> None:
-        line = self._line
+        queue = self._queue
         try:
-            with line.changed:
-                line.changed.wait_for(lambda: line.jobs[0] is self)
-            self._thread = threading.current_thread()
+            with queue.changed:
+                queue.changed.wait_for(lambda: queue.lane(self.lane)[0] is self)
+            self.thread = threading.current_thread()
             work()
         except BaseException as error:
             self._leave()
@@ -88,23 +100,32 @@ class Job:
             future.set_result(None)
 
     def _leave(self) -> None:
-        with self._line.changed:
-            if self in self._line.jobs:
-                self._line.jobs.remove(self)
-            if self._holds_stage:
-                self._holds_stage = False
-                self._line.idle.append(self.stage)
-            self._line.changed.notify_all()
+        with self._queue.changed:
+            if self in self._queue.saves:
+                self._queue.saves.remove(self)
+            if self.stage:
+                self._queue.idle.append(self.stage)
+                self.stage = None
+            self._queue.changed.notify_all()
 
 
 def wait_for_earlier_saves(place: Location) -> None:
-    """Wait for those to this filesystem, in which links may give one place many names."""
-    line = _line
-    with line.changed:
-        if line.jobs and line.jobs[0]._thread is threading.current_thread():
-            return
-        earlier = {job for job in line.jobs if job.place.mount.key == place.mount.key}
-        line.changed.wait_for(lambda: earlier.isdisjoint(line.jobs))
+    """Wait for the saves in a place's lane, unless this thread is running a queued save."""
+    queue = _queue
+    with queue.changed:
+        if all(save.thread is not threading.current_thread() for save in queue.saves):
+            earlier = set(queue.lane(lane_of(place)))
+            queue.changed.wait_for(lambda: earlier.isdisjoint(queue.saves))
+
+
+def release_staging() -> None:
+    """Free the memory that asynchronous saves keep for their next copy of a state.
+
+    This does not wait: the copy of a save in flight is freed when that save ends. The next
+    `save_async` takes memory anew, and so stalls for longer.
+    """
+    for stage in _queue.stages:
+        stage.release()
 
 
 def _report(place: Location, error: BaseException) -> None:
@@ -115,8 +136,8 @@ def _report(place: Location, error: BaseException) -> None:
 
 
 def _leave_to_parent() -> None:
-    global _line
-    _line = _Line()
+    global _queue
+    _queue = _SaveQueue()
 
 
 os.register_at_fork(after_in_child=_leave_to_parent)

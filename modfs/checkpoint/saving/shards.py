@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import xxhash
 
 from modfs.abi import WriteMode
-from modfs.checkpoint.format import boxes
 from modfs.checkpoint.format.index import Shard, WrittenShard
 from modfs.checkpoint.format.limits import MAX_HEADER_SIZE
-from modfs.checkpoint.format.tensors import CHUNK_SIZE, OutgoingPiece, StoredSpec, bytes_of
-from modfs.checkpoint.frameworks.lookup import kind_named
+from modfs.checkpoint.format.tensors import (
+    CHUNK_SIZE,
+    SMALL,
+    OutgoingPiece,
+    StoredSpec,
+    make_spec,
+    stream,
+)
 from modfs.dtypes import CODES, DTYPES
 from modfs.errors import InvalidArgument
 from modfs.files.location import Location
@@ -22,15 +27,14 @@ from modfs.files.progress import Meter
 from modfs.files.tuning import is_remote
 from modfs.threads import map_in_threads
 
-Feed: TypeAlias = Callable[[Sequence[OutgoingPiece]], Iterator[bytes | memoryview]]
-"""Yields the pieces in order, as runs of whole chunks. Each is valid until the next."""
+Share: TypeAlias = Mapping[str, Sequence[OutgoingPiece]]
+"""The shards that one process writes, by name."""
 
 MIN_SHARD_SIZE = 16 << 20
 MAX_SHARD_SIZE = 4 << 30
 MAX_SHARD_PIECES = 100_000
 _HEADER_ALIGNMENT = 64
 _REMOTE_STEP = 256 << 20  # A store can send a large write with no copy, and in parallel.
-_SMALL = 64 << 10  # Below this, a copy costs less than a call to the store.
 
 
 def plan_shards(pieces: Sequence[OutgoingPiece], threads: int) -> list[list[OutgoingPiece]]:
@@ -60,11 +64,12 @@ class _Abandoned(Exception):
     pass
 
 
+def size_of(share: Share) -> int:
+    return sum(piece.spec.nbytes for pieces in share.values() for piece in pieces)
+
+
 def write_shards(
-    shards: Sequence[tuple[Location, Sequence[OutgoingPiece]]],
-    feed: Feed,
-    threads: int,
-    meter: Meter,
+    directory: Location, share: Share, threads: int, meter: Meter
 ) -> list[WrittenShard]:
     """Write files durably and side by side. The first failure stops the others."""
     failed = threading.Event()
@@ -74,22 +79,21 @@ def write_shards(
             raise _Abandoned
         meter.advance(count)
 
-    def write(shard: tuple[Location, Sequence[OutgoingPiece]]) -> WrittenShard | None:
+    def write(name: str) -> WrittenShard | None:
         try:
-            return write_shard(*shard, feed, advance)
+            return write_shard(directory.child(name), share[name], advance)
         except _Abandoned:
             return None
         except BaseException:
             failed.set()
             raise
 
-    return [written for written in map_in_threads(write, shards, threads) if written]
+    return [written for written in map_in_threads(write, share, threads) if written]
 
 
 def write_shard(
     location: Location,
     pieces: Sequence[OutgoingPiece],
-    feed: Feed,
     advance: Callable[[int], None],
     mode: WriteMode = WriteMode.REPLACE,
 ) -> WrittenShard:
@@ -104,12 +108,12 @@ def write_shard(
 
         file.write(memoryview(header))
         step = _REMOTE_STEP if is_remote(location) else CHUNK_SIZE
-        for run in _cut(feed(pieces), step):
+        for run in _cut(stream(pieces), step):
             if len(run) <= CHUNK_SIZE:
                 digests += xxhash.xxh3_64_digest(run)
             else:
                 digests += b"".join(map(xxhash.xxh3_64_digest, _cut([run], CHUNK_SIZE)))
-            is_small = len(run) < _SMALL
+            is_small = len(run) < SMALL
             if pending and (not is_small or len(pending) >= CHUNK_SIZE):
                 write(pending)
                 pending = bytearray()
@@ -123,34 +127,35 @@ def write_shard(
     return WrittenShard(shard, pieces, bytes(digests))
 
 
+def to_report(written: Iterable[WrittenShard]) -> list[Any]:
+    """Describe shards in JSON, for the process that commits them."""
+    report = []
+    for (name, size, header_size, header_digest), pieces, digests in written:
+        rows = [[piece.key, piece.tensor, piece.offsets, piece.spec.shape] for piece in pieces]
+        report.append([name, size, header_size, (header_digest or b"").hex(), rows, digests.hex()])
+    return report
+
+
+def from_report(report: list[Any], specs: Sequence[StoredSpec]) -> list[WrittenShard]:
+    written = []
+    for name, size, header_size, header_digest, rows, digests in report:
+        pieces = []
+        for key, number, offsets, shape in rows:
+            spec = specs[number]
+            if offsets is not None:
+                spec, offsets = make_spec(spec.kind, spec.dtype, shape), tuple(offsets)
+            pieces.append(OutgoingPiece(key, number, spec, None, offsets))
+        shard = Shard(name, size, header_size, bytes.fromhex(header_digest))
+        written.append(WrittenShard(shard, pieces, bytes.fromhex(digests)))
+    return written
+
+
 def _cut(runs: Iterable[bytes | memoryview], size: int) -> Iterator[bytes | memoryview]:
     for run in runs:
         if len(run) <= size:
             yield run
         else:
             yield from (run[start : start + size] for start in range(0, len(run), size))
-
-
-def array_chunks(pieces: Sequence[OutgoingPiece]) -> Iterator[bytes | memoryview]:
-    """The feed for live arrays: their own memory, or one chunk at a time put in order."""
-    for piece in pieces:
-        spec = piece.spec
-        if not spec.nbytes:
-            continue
-        array = kind_named(spec.kind).to_numpy(piece.data)
-        if array.nbytes != spec.nbytes:
-            raise InvalidArgument(f"the array {piece.key!r} changed its size during the save")
-        if array.dtype.isnative and spec.nbytes < _SMALL:
-            yield array.tobytes()
-        elif array.dtype.isnative and array.flags.c_contiguous:
-            yield bytes_of(array).data
-        else:
-            scratch = memoryview(bytearray(min(spec.nbytes, CHUNK_SIZE)))
-            for start in range(0, spec.nbytes, CHUNK_SIZE):
-                chunk = scratch[: spec.nbytes - start]
-                for box, view in boxes.view_range(chunk, DTYPES[spec.dtype], spec.shape, start):
-                    view[...] = boxes.part(array, box)
-                yield chunk
 
 
 def _header(pieces: Sequence[OutgoingPiece]) -> bytes:

@@ -4,78 +4,89 @@ from __future__ import annotations
 
 import mmap
 import sys
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
-from modfs.checkpoint.format.tensors import OutgoingPiece, bytes_of
-from modfs.checkpoint.frameworks.lookup import kind_named
+from modfs.checkpoint.format.tensors import SMALL, OutgoingPiece, bytes_of
+from modfs.checkpoint.frameworks.flatten import LiveArray
+from modfs.checkpoint.protocols.kinds import ArrayKind
 from modfs.dtypes import Array
 from modfs.errors import ResourceExhausted
 from modfs.files.tuning import local_threads
 from modfs.threads import map_in_threads
 
 _ALIGNMENT = 64
-_SMALL = 64 << 10  # Below this, threads would spend longer passing the GIL than copying.
 _MIN_SPAN = 1 << 20
 _MADV_WIPEONFORK = 18
+
+
+@dataclass(slots=True)
+class _Staged:
+    """Content that was copied to a stage."""
+
+    room: memoryview
+
+    @classmethod
+    def stream(cls, run: Iterable[tuple[OutgoingPiece, Self]]) -> Iterator[memoryview]:
+        return (staged.room for _, staged in run)
 
 
 class Stage:
     """Room for one state. It grows to the largest that it has held."""
 
     def __init__(self) -> None:
-        self._memory: Array = np.empty(0, np.uint8)
-        self._pinned: Any = None  # The same memory as a tensor, if CUDA has pinned it.
+        self.release()
+
+    def release(self) -> None:
+        """Let go of the memory, which lives on for as long as pieces use it."""
+        self._held: tuple[Array, ArrayKind | None] = np.empty(0, np.uint8), None
 
     def fill(self, pieces: Sequence[OutgoingPiece]) -> None:
-        """Replace the data of each piece by a copy of its bytes, in the stored order."""
-        on_cuda = [piece.spec.kind == "torch" and piece.data.is_cuda for piece in pieces]
-        self._reserve(sum(_padded(piece.spec.nbytes) for piece in pieces), pinned=any(on_cuda))
+        """Replace each live array by a copy of its bytes, in the stored order."""
+        arrays = [(p, p.content) for p in pieces if type(p.content) is LiveArray and p.spec.nbytes]
+        distant = {
+            piece: live.kind for piece, live in arrays if live.kind.on_accelerator(live.array)
+        }
+        size = sum(_padded(piece.spec.nbytes) for piece, _ in arrays)
+        memory = self._reserve(size, next(iter(distant.values()), None))
         copies: list[tuple[Array, Array]] = []
-        downloads: list[tuple[int, Any]] = []
-        memory, start = self._memory.data, 0
-        for piece, is_cuda in zip(pieces, on_cuda, strict=True):
-            nbytes = piece.spec.nbytes
-            room = memory[start : start + nbytes]
-            if nbytes and is_cuda:
-                downloads.append((start, piece.data))
-            elif nbytes:
-                array = kind_named(piece.spec.kind).to_numpy(piece.data)
-                if nbytes < _SMALL and array.dtype.isnative:
-                    room[:] = array.tobytes()
-                else:
-                    copies.append((self._memory[start : start + nbytes], array))
-            piece.data = room
-            start += _padded(nbytes)
-        if downloads:
-            _download(self._pinned, downloads)
+        downloads: dict[ArrayKind, list[tuple[Any, Array]]] = defaultdict(list)
+        flat, start = memory.data, 0
+        for piece, live in arrays:
+            stop = start + piece.spec.nbytes
+            piece.content = staged = _Staged(flat[start:stop])
+            if piece in distant:
+                downloads[live.kind].append((live.array, memory[start:stop]))
+            elif (array := live.kind.to_numpy(live.array)).dtype.isnative and stop - start < SMALL:
+                staged.room[:] = array.tobytes()
+            else:
+                copies.append((memory[start:stop], array))
+            start = _padded(stop)
+        for kind, pairs in downloads.items():
+            kind.download(pairs)
         _copy(copies)
 
-    def _reserve(self, size: int, *, pinned: bool) -> None:
-        if size <= len(self._memory) and (self._pinned is not None or not pinned):
-            return
-        self._memory, self._pinned = np.empty(0, np.uint8), None  # The old goes first.
+    def _reserve(self, size: int, pinner: ArrayKind | None) -> Array:
+        """Return memory of at least this size, which `pinner` has pinned if it is given."""
+        memory, pinned_by = self._held
+        if size <= len(memory) and pinner in (None, pinned_by):
+            return memory
+        del memory
+        self.release()  # The old goes first.
         try:
-            if pinned:
-                import torch
-
-                self._pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
-                self._memory = self._pinned.numpy()
-            else:
-                self._memory = _allocate(size)
+            memory = pinner.pinned_memory(size) if pinner else _allocate(size)
         except (MemoryError, OSError, RuntimeError) as error:
             raise ResourceExhausted(
                 f"there is no memory for a copy of the state's {size} bytes ({error}); "
                 "a synchronous save needs none"
             ) from error
-
-
-def staged_chunks(pieces: Sequence[OutgoingPiece]) -> Iterator[bytes | memoryview]:
-    """The feed for pieces that a stage holds."""
-    return (piece.data for piece in pieces if piece.spec.nbytes)
+        self._held = memory, pinner
+        return memory
 
 
 def _padded(nbytes: int) -> int:
@@ -107,16 +118,3 @@ def _copy(copies: Sequence[tuple[Array, Array]]) -> None:
             jobs.append((room.view(dtype).reshape(array.shape), array))
     jobs.sort(key=lambda job: -job[0].nbytes)  # So that the threads finish together.
     map_in_threads(lambda job: np.copyto(*job), jobs, threads)
-
-
-def _download(pinned: Any, tensors: Sequence[tuple[int, Any]]) -> None:
-    """Copy on the caller's streams, which puts the copies after the work that it has queued."""
-    import torch
-
-    try:
-        for start, tensor in tensors:
-            room = pinned[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            room.copy_(tensor.detach().resolve_conj().resolve_neg(), non_blocking=True)
-    finally:
-        for device in {tensor.device for _, tensor in tensors}:
-            torch.cuda.current_stream(device).synchronize()

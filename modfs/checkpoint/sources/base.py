@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
-from modfs.checkpoint.format.tensors import Shape, StoredTensor
+from modfs.checkpoint.format.tensors import OutgoingPiece, Shape, StoredTensor
 from modfs.dtypes import Array
 from modfs.files.progress import Meter
 
@@ -53,3 +54,16 @@ class Source(ABC):
     @abstractmethod
     def close(self) -> None:
         """Release the files. Mapped arrays stay valid."""
+
+
+@dataclass(slots=True)
+class StoredContent:
+    """Content that is read from an open checkpoint as it is written to another."""
+
+    source: Source
+    tensor: StoredTensor
+
+    @classmethod
+    def stream(cls, run: Iterable[tuple[OutgoingPiece, Self]]) -> Iterator[memoryview]:
+        contents = [content for _, content in run]
+        return contents[0].source.stream([content.tensor for content in contents])

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple, TypeVar
 
+from modfs.caller import warn
 from modfs.checkpoint.format import index
 from modfs.checkpoint.format.index import SINGLE_NAME, Index
 from modfs.checkpoint.format.limits import check_tensor_count
@@ -15,20 +15,18 @@ from modfs.checkpoint.format.names import abridge
 from modfs.checkpoint.sources.base import Source
 from modfs.checkpoint.sources.native import NativeSource
 from modfs.checkpoint.sources.safetensors import SafetensorsSource, shard_names
-from modfs.checkpoint.sources.tensorflow import source as tensorflow
 from modfs.checkpoint.sources.tensorflow.index import latest_prefix
-from modfs.checkpoint.sources.torch import file as torch_file
+from modfs.checkpoint.sources.tensorflow.source import INDEX_SUFFIX, TensorFlowSource
+from modfs.checkpoint.sources.torch.file import SIGNS
 from modfs.checkpoint.sources.torch.source import TorchSource
 from modfs.errors import Changed, DataLoss, InvalidArgument, NotFound
-from modfs.files.copying.order import INDEX_NAME, SHARD_NAME
+from modfs.files.copying.order import INDEX_NAME, SHARD_NAME, is_index
 from modfs.files.location import Location
 
 _T = TypeVar("_T")
 
 _MAX_ATTEMPTS = 100
-_INDEX_SUFFIX = ".safetensors.index.json"
 _ANY_SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
-_TORCH_NAMES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
 _TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _TENSORFLOW_STATE = "checkpoint"
 _TENSORFLOW_DATA = re.compile(r"\.data-\d{5}-of-\d{5}$")
@@ -42,18 +40,29 @@ class _Root(NamedTuple):
     data: bytes | None
 
 
+class _Format(NamedTuple):
+    usual: tuple[str, ...]
+    """The names that its root has in a directory, best first."""
+    suffixes: tuple[str, ...]
+    """Failing those, a file with one of these is its root, if it is the only one."""
+    recognizes: Callable[[_Root], bool]
+    open: Callable[[_Root, bool], Source]
+
+
 def with_source(
-    location: Location, use: Callable[[Source], _T], *, verify: bool = True, warn: bool = True
+    location: Location, use: Callable[[Source], _T], *, verify: bool = True, warns: bool = True
 ) -> _T:
     """Open a checkpoint and call `use`; and again, if an overwrite took the shards meanwhile."""
     root = _find_root(location)
     for _ in range(_MAX_ATTEMPTS):
         try:
-            with closing(_open(root, verify)) as source:
+            # Whatever is in no known format gets the first one's account of what is wrong.
+            found = next((each for each in _FORMATS if each.recognizes(root)), _FORMATS[0])
+            with closing(found.open(root, verify)) as source:
                 check_tensor_count(len(source.tensors), location.uri)
-                if warn and source.skipped:
+                if warns and source.skipped:
                     listed = abridge([f"{name} ({what})" for name, what in source.skipped.items()])
-                    warnings.warn(f"{location.uri}: skipped {listed}", RuntimeWarning, stacklevel=3)
+                    warn(f"{location.uri}: skipped {listed}")
                 return use(source)
         except (DataLoss, Changed):
             previous, root = root, _find_root(location)
@@ -62,13 +71,11 @@ def with_source(
     raise Changed(f"it was overwritten during each of {_MAX_ATTEMPTS} reads", location.uri)
 
 
-def _open(root: _Root, verify: bool) -> Source:
+def _open_safetensors(root: _Root, verify: bool) -> Source:
+    """Open one file, or an index in Hugging Face's layout, which ours has too."""
     directory = root.directory
     if root.data is None:
-        reader = TorchSource if _is_torch_save(directory.child(root.name)) else SafetensorsSource
-        return reader(directory, [root.name], {}, verify)
-    if root.name.endswith(tensorflow.INDEX_SUFFIX):
-        return tensorflow.TensorFlowSource(directory, root.name, root.data, verify)
+        return SafetensorsSource(directory, [root.name], {}, verify)
     uri = directory.child(root.name).uri
     parsed = Index(root.data, uri, verify=verify)
     if parsed.is_ours:
@@ -82,19 +89,39 @@ def _open(root: _Root, verify: bool) -> Source:
 
 
 def _is_torch_save(file: Location) -> bool:
-    if file.name.endswith(".safetensors"):
-        return False
     try:
-        return bool(torch_file.SIGNS.match(file.read_bytes(0, 16)))
+        return bool(SIGNS.match(file.read_bytes(0, 16)))
     except NotFound:
         return False  # A link to a missing file, which the other reader explains.
+
+
+_FORMATS = (
+    _Format(
+        (INDEX_NAME, SINGLE_NAME),
+        (".safetensors", ".safetensors.index.json"),  # Such as adapter_model.safetensors.
+        lambda root: root.name.endswith(".safetensors") or is_index(root.name),
+        _open_safetensors,
+    ),
+    _Format(
+        ("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin"),
+        (),
+        lambda root: root.data is None and _is_torch_save(root.directory.child(root.name)),
+        lambda root, verify: TorchSource(root.directory, [root.name], {}, verify),
+    ),
+    _Format(
+        ("saved_model.pb", _TENSORFLOW_STATE),
+        (INDEX_SUFFIX,),
+        lambda root: root.name.endswith(INDEX_SUFFIX),
+        lambda root, verify: TensorFlowSource(root.directory, root.name, root.data or b"", verify),
+    ),
+)
 
 
 def _find_root(location: Location) -> _Root:
     if (data := index.read(location.child(INDEX_NAME))) is not None:
         return _Root(location, INDEX_NAME, data)
     directory, name = _find_file(location)
-    if not name.endswith((".index.json", tensorflow.INDEX_SUFFIX)):
+    if not (is_index(name) or name.endswith(INDEX_SUFFIX)):
         return _Root(directory, name, None)
     if (data := index.read(directory.child(name))) is None:
         raise DataLoss("the index is a link to a missing file", directory.child(name).uri)
@@ -105,7 +132,7 @@ def _find_file(location: Location) -> tuple[Location, str]:
     try:
         is_dir = location.stat().is_dir
     except NotFound:
-        name = location.name + tensorflow.INDEX_SUFFIX  # TensorFlow's prefix names no file.
+        name = location.name + INDEX_SUFFIX  # TensorFlow's prefix names no file.
         if location.name and location.parent.child(name).stat_if_any():
             return location.parent, name
         raise
@@ -113,40 +140,30 @@ def _find_file(location: Location) -> tuple[Location, str]:
         directory, name = location, _choose_file(location)
     else:
         directory = location.parent
-        name = _TENSORFLOW_DATA.sub(tensorflow.INDEX_SUFFIX, location.name)
+        name = _TENSORFLOW_DATA.sub(INDEX_SUFFIX, location.name)
     if name == "saved_model.pb":
         name = "variables/variables.index"
     elif name == _TENSORFLOW_STATE:
         state = directory.child(name)
         if not _is_torch_save(state):
-            name = latest_prefix(state.read_bytes(0, 1 << 20), state.uri) + tensorflow.INDEX_SUFFIX
-    if name.endswith(tensorflow.INDEX_SUFFIX) and not directory.child(name).stat_if_any():
+            name = latest_prefix(state.read_bytes(0, 1 << 20), state.uri) + INDEX_SUFFIX
+    if name.endswith(INDEX_SUFFIX) and not directory.child(name).stat_if_any():
         raise DataLoss("the TensorFlow checkpoint's index is missing", directory.child(name).uri)
     return directory, name
 
 
 def _choose_file(directory: Location) -> str:
     names = sorted(entry.name for entry in directory.list_dir() if not entry.is_dir)
-    for usual in INDEX_NAME, SINGLE_NAME:
-        if usual in names:
-            return usual
-    # Hugging Face's other libraries have names of their own, such as adapter_model.safetensors.
-    candidates = [
-        name
-        for name in names
-        if name.endswith((".safetensors", _INDEX_SUFFIX)) and not _ANY_SHARD.fullmatch(name)
-    ]
-    if not candidates and not any(map(SHARD_NAME.fullmatch, names)):
-        for usual in *_TORCH_NAMES, "saved_model.pb", _TENSORFLOW_STATE:
-            if usual in names:
-                return usual
-        candidates = [name for name in names if name.endswith(tensorflow.INDEX_SUFFIX)]
-    if len(candidates) == 1:
-        return candidates[0]
-    if candidates:
-        listed = ", ".join(candidates[:5])
-        raise InvalidArgument(f"several files could be meant; name one: {listed}", directory.uri)
-    if any(map(SHARD_NAME.fullmatch, names)):
+    is_unfinished = any(map(SHARD_NAME.fullmatch, names))  # Then no older format stands in.
+    for usual, suffixes, *_ in _FORMATS[: 1 if is_unfinished else None]:
+        others = [n for n in names if n.endswith(suffixes) and not _ANY_SHARD.fullmatch(n)]
+        candidates = [name for name in usual if name in names][:1] or others
+        if len(candidates) == 1:
+            return candidates[0]
+        if candidates:
+            message = f"several files could be meant; name one: {abridge(candidates)}"
+            raise InvalidArgument(message, directory.uri)
+    if is_unfinished:
         reason = f"there are shards but no {INDEX_NAME}, so no save here has finished"
     elif any(map(_ANY_SHARD.fullmatch, names)):
         reason = f"there are shards but no {INDEX_NAME}, as after a partial download"

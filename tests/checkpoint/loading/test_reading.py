@@ -8,6 +8,8 @@ import pytest
 from modfs import checkpoint
 from modfs.checkpoint.format import boxes, index
 from modfs.checkpoint.format.tensors import Box, OutgoingPiece, make_spec
+from modfs.checkpoint.frameworks.flatten import LiveArray
+from modfs.checkpoint.frameworks.numpy import NUMPY
 from modfs.checkpoint.saving import shards as shard_writer
 from modfs.checkpoint.saving.commit import Transaction
 from modfs.checkpoint.sources import ReadTarget, shard_files, with_source
@@ -100,12 +102,13 @@ def save_in_pieces(root, array, parts, tree=(0,)):
         return make_spec("numpy", array.dtype.name, shape)
 
     with Transaction(locate(root), overwrite=True) as transaction:
-        plan = [
-            [OutgoingPiece(f"w@{n}", 0, spec(box.shape), boxes.part(array, box), box.offsets)]
-            for n, box in enumerate(parts)
-        ]
-        shards = list(zip(transaction.name_shards(len(plan)), plan, strict=True))
-        written = shard_writer.write_shards(shards, shard_writer.array_chunks, 2, Meter(None, 0))
+        share = {}
+        for name, (n, box) in zip(
+            transaction.name_shards(len(parts)), enumerate(parts), strict=True
+        ):
+            content = LiveArray(NUMPY, boxes.part(array, box))
+            share[name] = [OutgoingPiece(f"w@{n}", 0, spec(box.shape), content, box.offsets)]
+        written = shard_writer.write_shards(transaction.directory, share, 2, Meter(None, 0))
         specs = [spec(array.shape)]
         transaction.commit(index.encode(transaction.save_id, tree, specs, written, {0: "w"}))
 

@@ -43,6 +43,22 @@ def test_an_asynchronous_save_runs_beside_the_collectives_of_training(file_root)
     assert checkpoint.load(file_root) == [0, 1, 2]
 
 
+def save_to_two_stores(rank, slow, quick):
+    released = threading.Event()
+    hold = (lambda *_: released.wait(30)) if rank else None
+    first = checkpoint.save_async(slow, PerRank(torch.tensor(rank)), group=world(), progress=hold)
+    checkpoint.save_async(quick, PerRank(torch.tensor(-rank)), group=world()).result()
+    assert not first.done()
+    dist.barrier()
+    released.set()
+    first.result()
+
+
+def test_the_ranks_saves_to_two_filesystems_run_side_by_side(gs_root, file_root):
+    assert launch(2, save_to_two_stores, gs_root, file_root) == [None] * 2
+    assert (checkpoint.load(gs_root), checkpoint.load(file_root)) == ([0, 1], [0, -1])
+
+
 def fall_back(rank, root):
     state, history = sharded_training(0), {}
     with Manager(root, keep_last=2, group=world()) as manager:

@@ -1,7 +1,8 @@
 import subprocess
 import sys
 import threading
-from concurrent.futures import Future
+import weakref
+from concurrent.futures import Future, wait
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import modfs
 from modfs import checkpoint
+from modfs.checkpoint.frameworks.lookup import kind_named
 from modfs.checkpoint.saving import queue, staging
 from modfs.errors import InvalidArgument, PermissionDenied, ResourceExhausted
 from modfs_conformance import faults
@@ -26,6 +28,27 @@ def gate():
     event.hold = lambda *_: event.wait(30)
     yield event
     event.set()
+
+
+@pytest.fixture
+def stages(monkeypatch):
+    """A weak reference to each allocation of staging memory."""
+    made, allocate = [], staging._allocate
+
+    def record(size):
+        made.append(weakref.ref(memory := allocate(size)))
+        return memory
+
+    checkpoint.release_staging()
+    monkeypatch.setattr(staging, "_allocate", record)
+    return made
+
+
+def is_freed(reference):
+    for thread in threading.enumerate():
+        if thread.name == "modfs-save":
+            thread.join()
+    return reference() is None
 
 
 def test_the_values_at_the_call_are_saved(root, gate):
@@ -78,6 +101,55 @@ def test_a_later_save_neither_overtakes_nor_exceeds_the_bound(root, gate, save):
     for future in filter(None, futures):
         future.result()
     assert_same(checkpoint.load(root), state(3))
+
+
+@pytest.mark.parametrize("stuck", range(1, queue.MAX_IN_FLIGHT + 1))
+def test_a_save_never_waits_behind_another_filesystem(gs_root, file_root, gate, stuck):
+    slow = [checkpoint.save_async(gs_root, state(n), progress=gate.hold) for n in range(stuck)]
+    live = state(7)
+    future = checkpoint.save_async(file_root, live)
+    live["w"][...] = 0
+    future.result(timeout=20)
+    assert not any(each.done() for each in slow)
+    assert_same(checkpoint.load(file_root), state(7))
+    gate.set()
+    slow[-1].result()
+    assert_same(checkpoint.load(gs_root), state(stuck - 1))
+
+
+def test_all_filesystems_share_the_bound_on_copies(gs_root, memory_root, file_root, gate, stages):
+    held = [checkpoint.save_async(r, state(1), progress=gate.hold) for r in (gs_root, memory_root)]
+    assert checkpoint.save_async(file_root, {"larger": np.ones(1 << 20)}).done()
+    assert len(stages) == 2
+    gate.set()
+    wait(held)
+
+
+def test_two_schemes_for_one_store_share_a_lane(file_root, gate):
+    first = checkpoint.save_async(file_root, state(1), progress=gate.hold)
+    second = checkpoint.save_async(f"fsspec+file://{file_root}", state(2))
+    assert not wait([second], timeout=0.3).done
+    gate.set()
+    first.result(), second.result()
+    assert_same(checkpoint.load(file_root), state(2))
+
+
+def test_released_memory_is_freed_once_no_save_uses_it(file_root, gate, stages):
+    future = checkpoint.save_async(file_root, state(1), progress=gate.hold)
+    checkpoint.release_staging()
+    assert stages[0]() is not None
+    gate.set()
+    future.result()
+    assert_same(checkpoint.load(file_root), state(1))
+    assert is_freed(stages[0])
+
+
+def test_closing_a_manager_releases_the_memory_that_it_used(file_root, stages):
+    with checkpoint.Manager(file_root) as manager:
+        manager.save_async(1, state(1)).result()
+        checkpoint.Manager(file_root).close()
+        assert not is_freed(stages[0])
+    assert is_freed(stages[0])
 
 
 def test_a_failure_is_raised_by_the_future_and_stops_no_later_save(root, caplog):
@@ -204,11 +276,16 @@ def test_the_background_imports_nothing_whose_lock_a_fork_could_inherit(root, ru
     assert run_python(IMPORTS, root) == ""
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_torch_tensors_are_staged(file_root, device):
+@pytest.mark.parametrize("device", ["cpu", "cuda", "cpu as an accelerator"])
+def test_torch_tensors_are_staged(file_root, device, monkeypatch):
     torch = pytest.importorskip("torch")
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no CUDA device")
+    if device == "cpu as an accelerator":
+        device, kind = "cpu", kind_named("torch")
+        monkeypatch.setattr(kind, "on_accelerator", lambda array: True)
+        monkeypatch.setattr(kind, "pinned_memory", lambda size: np.empty(size, np.uint8))
+        monkeypatch.setattr(kind, "to_numpy", lambda array: pytest.fail("not downloaded"))
     live = {
         "half": torch.randn(300, 400, device=device).bfloat16().T,
         "conjugate": torch.randn(5, dtype=torch.complex64, device=device).conj(),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -85,6 +85,22 @@ class TorchKind(ArrayKind):
         with torch.no_grad():
             array.copy_(self.from_numpy(values, None))
         return array
+
+    def on_accelerator(self, array: torch.Tensor) -> bool:
+        return array.is_cuda
+
+    def pinned_memory(self, size: int) -> Array:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
+
+    def download(self, copies: Sequence[tuple[torch.Tensor, Array]]) -> None:
+        # On the caller's streams, which puts the copies after the work that it has queued.
+        try:
+            for tensor, memory in copies:
+                room = torch.from_numpy(memory).view(tensor.dtype).view(tensor.shape)
+                room.copy_(tensor.detach().resolve_conj().resolve_neg(), non_blocking=True)
+        finally:
+            for device in {tensor.device for tensor, _ in copies if tensor.is_cuda}:
+                torch.cuda.current_stream(device).synchronize()
 
     def region(self, array: Any) -> tuple[Shape | None, Any]:
         if _is_dtensor(array):

@@ -8,11 +8,12 @@ from typing import Any
 from modfs.checkpoint.format import boxes
 from modfs.checkpoint.format.limits import MAX_DEPTH, MAX_EXPANDED_SIZE, MAX_REPEATED_VALUES
 from modfs.checkpoint.format.names import join
-from modfs.checkpoint.format.tensors import Box, OutgoingPiece, StoredTensor, make_spec
+from modfs.checkpoint.format.selection import tensors_in
+from modfs.checkpoint.format.tensors import Box, StoredTensor, make_spec
 from modfs.checkpoint.format.tree import with_metadata
 from modfs.checkpoint.frameworks.flatten import flatten
 from modfs.checkpoint.frameworks.lookup import kind_named
-from modfs.checkpoint.saving.shards import array_chunks
+from modfs.checkpoint.frameworks.numpy import array_chunks
 from modfs.checkpoint.sources.base import ReadTarget, Source
 from modfs.checkpoint.sources.shard_files import ShardFiles
 from modfs.checkpoint.sources.torch.file import TorchFile
@@ -43,10 +44,9 @@ class TorchSource(Source):
         try:
             parts = {name: self._load(name, verify) for name in names}
             self.skeleton = self._merge(parts, weight_map) if weight_map else parts[names[0]]
-            self.tensors = []
-            for piece in flatten(self.skeleton).tensors:  # It names them as a save would.
-                piece.data.name = piece.key
-                self.tensors.append(piece.data)
+            self.tensors = tensors_in(self.skeleton)
+            for tensor, piece in zip(self.tensors, flatten(self.skeleton).tensors, strict=True):
+                tensor.name = piece.key  # As a save would name it.
         except BaseException:
             self.close()
             raise
@@ -78,9 +78,8 @@ class TorchSource(Source):
 
     def stream(self, tensors: Sequence[StoredTensor]) -> Iterator[memoryview]:
         for tensor in tensors:
-            spec = tensor.spec._replace(kind="numpy")
-            piece = OutgoingPiece(tensor.name, 0, spec, self._array(tensor))
-            yield from (memoryview(run) for run in array_chunks([piece]))
+            if tensor.spec.nbytes:
+                yield from (memoryview(run) for run in array_chunks(self._array(tensor)))
 
     def map(self, tensors: Sequence[StoredTensor], meter: Meter) -> dict[StoredTensor, Array]:
         arrays = {t: self._array(t) for t in tensors if self._loaded[t][1].is_contiguous()}
