@@ -36,8 +36,21 @@ def convert(
 ) -> None:
     """Save whatever `load` reads, a few megabytes at a time, verifying it.
 
-    The result is a checkpoint, or one plain file if `dst` ends in .safetensors. One name in `keys`
-    makes that subtree the root. Several keep their full names.
+    Args:
+        src: Anything that `load` reads.
+        dst: The directory of a checkpoint or, if the name ends in .safetensors, one plain file.
+            Such a file holds only tensors, and a warning names what was left out.
+        keys: The tensors or subtrees to keep. One name makes that subtree the root. Several keep
+            their full names.
+        overwrite: Whether to replace what is at `dst`.
+        progress: Called with the bytes done and the bytes in all, as for `save`.
+
+    Raises:
+        NotFound: There is no checkpoint at `src`, or it lacks one of `keys`.
+        DataLoss: The source is damaged. The destination keeps what it had.
+        AlreadyExists: Something is at `dst`, and `overwrite` is false.
+        InvalidArgument: `keys` are not names, or a plain file would hold no tensor.
+        FailedPrecondition: The result would replace or hide other weights in that directory.
     """
     origin, destination = locate(src), locate(dst)
     names = None if keys is None else [keys] if isinstance(keys, str) else list(keys)

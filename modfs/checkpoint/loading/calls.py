@@ -73,10 +73,30 @@ def load(
 ) -> Any:
     """Return the state in a checkpoint: ours, safetensors, torch.save's or TensorFlow's.
 
-    `keys` names the tensors or subtrees to read. Arrays come back as the kind that they were saved
-    from unless `framework` names another, and on the host unless `device` names a place.
-    `verify=False` skips the checksums. `mmap=True` maps the files copy-on-write. With a `group`,
-    each rank gets whole tensors and its own `PerRank` values, and all succeed or fail together.
+    Args:
+        uri: A checkpoint's directory, or another tool's file or directory.
+        keys: The tensors or subtrees to read, by names such as `optimizer/state/0`. They keep
+            their places in the result.
+        framework: The kind of array to return, such as `numpy`, `torch` or `jax`. By default each
+            comes back as the kind that it was saved from.
+        device: Where to put the arrays, in the framework's own terms. By default, on the host.
+        verify: Whether to compare what is read with its checksums.
+        mmap: Whether to map the files, copy-on-write, instead of reading them.
+        group: A `torch.distributed` group. Each rank gets whole tensors and its own `PerRank`
+            values, and all succeed or fail together.
+        progress: Called with the bytes done and the bytes in all, from any thread. An exception
+            from it cancels the call.
+
+    Raises:
+        NotFound: There is no checkpoint, or it lacks one of `keys`.
+        DataLoss: The checkpoint is damaged or incomplete. The message names the file.
+        InvalidArgument: Several files could be meant, `keys` are not names, or the framework
+            cannot use the device.
+        Unimplemented: The format is newer than this modfs, the framework is not installed, or the
+            store cannot map files.
+        ResourceExhausted: The state does not fit in memory.
+        Changed: The checkpoint was overwritten so often that no read could finish, or the ranks
+            read different saves.
     """
     team = team_for(group)
     location = locate(uri)
@@ -146,7 +166,15 @@ def _read_arrays(
 def inspect(uri: URILike, *, verify: bool = True) -> Summary:
     """Describe a checkpoint without reading its tensors.
 
-    Unless `verify` is False, check its index, and the size and header of each shard.
+    Args:
+        uri: Anything that `load` reads.
+        verify: Whether to check the index, and the size and header of each shard.
+
+    Raises:
+        NotFound: There is no checkpoint.
+        DataLoss: What was checked is damaged or missing.
+        InvalidArgument: Several files could be meant.
+        Unimplemented: The format is newer than this modfs.
     """
 
     def summarize(source: Source) -> Summary:
@@ -166,7 +194,21 @@ def inspect(uri: URILike, *, verify: bool = True) -> Summary:
 
 
 def verify(uri: URILike, *, progress: Progress | None = None) -> Verification:
-    """Read every byte of a checkpoint, in little memory, and raise `DataLoss` on any damage."""
+    """Read and check every byte of a checkpoint, in little memory.
+
+    Args:
+        uri: Anything that `load` reads.
+        progress: Called with the bytes done and the bytes in all, as for `load`.
+
+    Returns:
+        What was read, and what another tool's format gave no means to check.
+
+    Raises:
+        DataLoss: Something is damaged or missing. The message names the file and the tensor.
+        NotFound: There is no checkpoint.
+        InvalidArgument: Several files could be meant.
+        Unimplemented: The format is newer than this modfs.
+    """
 
     def check(source: Source) -> Verification:
         source.prepare(source.tensors)

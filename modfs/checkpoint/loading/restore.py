@@ -30,8 +30,26 @@ def restore(
     """Fill the arrays and objects of `into` in place, and return the state.
 
     The result has new containers, and new values for what cannot change, such as numbers and JAX
-    arrays. If `strict`, every mismatch is reported in one `InvalidArgument` before anything
-    changes. Otherwise an entry that does not match keeps its value.
+    arrays. If a failure comes after the reading began, its message says that the target is partly
+    overwritten.
+
+    Args:
+        uri: Anything that `load` reads.
+        into: A tree like the one that was saved. None in any place takes what was saved there.
+        strict: Whether every place must match. If not, an entry that does not match keeps its
+            value, with a warning where its shape or type is the reason.
+        verify: Whether to compare what is read with its checksums.
+        group: A `torch.distributed` group. Each rank reads only its own parts of DTensors, and
+            all succeed or fail together.
+        progress: Called with the bytes done and the bytes in all, as for `load`.
+
+    Raises:
+        InvalidArgument: With `strict`, the target does not match. The message lists every
+            mismatch, and nothing has changed.
+        NotFound: There is no checkpoint.
+        DataLoss: The checkpoint is damaged or incomplete.
+        Unimplemented: The format is newer than this modfs.
+        ResourceExhausted: Memory ran out.
     """
     location = locate(uri)
     team = team_for(group)

@@ -15,8 +15,19 @@ from modfs.uri import URILike
 def gc(uri: URILike, *, min_age: float = MIN_AGE, dry_run: bool = False) -> list[str]:
     """Delete what killed saves left in a checkpoint, or in each step of a `Manager`'s directory.
 
-    Return the files' names, relative to `uri`. A save that has written in the last `min_age`
-    seconds may be running, and is left alone. So is everything beside an unreadable index.
+    Args:
+        uri: The checkpoint or the run.
+        min_age: A save that has written in this many seconds may be running, and is left alone.
+        dry_run: Whether to only name the files.
+
+    Returns:
+        The files' names, relative to `uri`.
+
+    Raises:
+        NotFound: There is no such directory.
+        InvalidArgument: `min_age` is negative.
+        DataLoss: The checkpoint's index is damaged or lost, so nothing was deleted. A step in that
+            state only gets a warning.
     """
     directory = locate(uri)
     if not min_age >= 0:

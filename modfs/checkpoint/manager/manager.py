@@ -32,11 +32,23 @@ _log = logging.getLogger("modfs.checkpoint")
 
 
 class Manager:
-    """Checkpoints in the directories `step-<n>` under `uri`. Use it from one thread.
+    """A run's checkpoints, one for each step. Use it from one thread, and close it.
 
-    It keeps the last `keep_last` steps, the multiples of `keep_every`, and the `keep_best` whose
-    metric is nearest the `best` end; given none of these, it keeps all. With `group`, every rank
-    makes the same calls in the same order.
+    A step stays if any `keep_` option keeps it. Given none of them, all stay. If a background save
+    fails, the next call raises its error instead of doing its work.
+
+    Args:
+        uri: The run's directory. Step `n` is the checkpoint `step-<n>` in it.
+        keep_last: Keep this many of the highest good steps.
+        keep_every: Keep the multiples of this number.
+        keep_best: Keep this many steps with the best `metric`.
+        best: Whether the best metric is the lowest or the highest.
+        watch_sigterm: Whether SIGTERM, instead of ending the process, makes `should_stop` true.
+        group: A `torch.distributed` group, all of whose ranks make the same calls in one order.
+
+    Raises:
+        InvalidArgument: An option is not a positive integer, or `best` or `group` is wrong.
+        FailedPrecondition: `watch_sigterm` was asked for outside the main thread.
     """
 
     def __init__(
@@ -90,7 +102,17 @@ class Manager:
     ) -> None:
         """Commit a step, then delete those that are no longer kept.
 
-        A step below a good one is refused, unless `rewind` says to delete all later steps.
+        Args:
+            step: Its number, from 0 up. Saving the highest step again replaces it.
+            state: What to save, as for `checkpoint.save`.
+            metric: The number by which `keep_best` ranks the step.
+            rewind: Whether to delete all later steps, which otherwise block this one.
+            progress: Called with the bytes done and the bytes in all, as for `checkpoint.save`.
+
+        Raises:
+            FailedPrecondition: A later good step exists, something that no manager wrote is in the
+                way, or the manager is closed.
+            InvalidArgument: The step, the metric or the state is wrong, or the ranks disagree.
         """
         self.wait()
         new = self._agree_on(step, metric, rewind)
@@ -106,7 +128,16 @@ class Manager:
         rewind: bool = False,
         progress: Progress | None = None,
     ) -> Future[None]:
-        """Copy the state, and `save` the copy in the background."""
+        """Copy the state, and `save` the copy in the background. The arguments are `save`'s.
+
+        Returns:
+            A future, as from `checkpoint.save_async`. It raises if the step is refused.
+
+        Raises:
+            InvalidArgument: The step, the metric or the state is wrong, or the ranks disagree.
+            FailedPrecondition: The manager is closed.
+            ResourceExhausted: There is no memory for the copy.
+        """
         self._poll()
         new = self._agree_on(step, metric, rewind)
         finish = partial(self._commit, new, rewind, progress)
@@ -126,7 +157,20 @@ class Manager:
     ) -> tuple[int, Any] | None:
         """Return the newest good step and its state, or None if no step was ever committed.
 
-        With `into` this restores, and otherwise it loads. It warns of each step that it skips.
+        It warns of each damaged or unfinished step that it skips.
+
+        Args:
+            into: A target to `restore` into. Without one, this is a `load`.
+            strict: With `into`, whether every place must match.
+            framework: Without `into`, the kind of array to return.
+            device: Without `into`, where to put the arrays.
+            progress: Called with the bytes done and the bytes in all, as for `load`.
+
+        Raises:
+            DataLoss: Every committed step is damaged.
+            InvalidArgument: The target does not match, or comes with `framework` or `device`.
+            Unimplemented: The newest step has a newer format than this modfs.
+            Unavailable: The store cannot be reached. No failure of the store passes for an older step.
         """
         if into is not None and (framework is not None or device is not None):
             raise InvalidArgument("with into=, the target decides the framework and the device")

@@ -41,10 +41,25 @@ def copytree(
     durable: bool = False,
     progress: Progress | None = None,
 ) -> None:
-    """Copy what is in the directory `src` into the directory `dst`, between any two schemes.
+    """Copy what is in one directory into another, between any two schemes.
 
-    `dst` is made if it is missing; files in it that `src` lacks stay. Links to files are followed.
-    Any other link, and any entry that cannot be copied, is an error once the rest is done.
+    Links to files are followed. Any other link, and any entry that cannot be copied, is an error
+    once the rest is done. A checkpoint's index is copied after its shards, and never without them.
+
+    Args:
+        src: The directory to copy.
+        dst: The directory to fill. It is made if it is missing, and files that `src` lacks stay.
+        parents: Whether to make the missing directories above `dst`.
+        durable: Whether the copies must survive a power loss once this returns.
+        progress: Called with the bytes done and the bytes in all, from any thread. An exception
+            from it cancels the call.
+
+    Raises:
+        NotFound: `src` is missing, or the parent of `dst` is.
+        NotADirectory: `src` or `dst` is a file.
+        InvalidArgument: `dst` lies inside `src`.
+        FailedPrecondition: An entry is a link to a directory or to nothing.
+        Changed: A checkpoint was replaced during the copy.
     """
     source, target = locate(src), locate(dst)
     tree = Tree(source)
@@ -62,10 +77,24 @@ def move(
     durable: bool = False,
     progress: Progress | None = None,
 ) -> None:
-    """Move a file or a tree to the name `dst`, between any two schemes.
+    """Move a file or a tree to a new name, between any two schemes.
 
     This renames where it can. Otherwise it copies, and deletes a source only once all the copies
     are durable, and only if the source has not changed since.
+
+    Args:
+        src: The file or directory to move.
+        dst: Its new name, not a directory to put it in. A tree merges into a directory there.
+        parents: Whether to make the missing directories above `dst`.
+        durable: Whether a rename too must survive a power loss once this returns.
+        progress: Called with the bytes copied and the bytes in all, as for `copytree`.
+
+    Raises:
+        NotFound: `src` is missing, or the parent of `dst` is.
+        InvalidArgument: `dst` lies inside `src`.
+        FailedPrecondition: A file would replace a directory or the reverse, or a link in a tree
+            cannot be copied.
+        Changed: A source changed after it was copied, so none was deleted.
     """
     source, target = locate(src), locate(dst)
     stat = source.stat()
