@@ -4,13 +4,9 @@ import base64
 import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 
-import google_crc32c
-
-# CRC32C is arithmetic on polynomials over GF(2), with the bits reversed: the top bit is x**0.
-_POLYNOMIAL = 0x82F63B78
-_ONE = 1 << 31
+from modfs_gcs import crc32c
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +25,13 @@ class Content:
         for part in parts:
             chunks += part.chunks
             size += part.size
-            crc = _append_zeros(crc, part.size) ^ part.crc
+            crc = crc32c.combine(crc, part.crc, part.size)
         return Content(tuple(chunks), size, crc)
 
     def extended(self, chunk: memoryview) -> "Content":
         if not chunk:
             return self
-        crc = google_crc32c.extend(self.crc, chunk)
+        crc = crc32c.extend(self.crc, chunk)
         return Content((*self.chunks, chunk), self.size + len(chunk), crc)
 
     def between(self, start: int, stop: int) -> Iterator[memoryview]:
@@ -49,7 +45,7 @@ class Content:
 
     @property
     def crc32c(self) -> str:
-        return base64.b64encode(self.crc.to_bytes(4, "big")).decode()
+        return crc32c.encode(self.crc)
 
     @cached_property
     def md5(self) -> str:
@@ -57,28 +53,3 @@ class Content:
         for chunk in self.chunks:
             digest.update(chunk)
         return base64.b64encode(digest.digest()).decode()
-
-
-def _append_zeros(crc: int, count: int) -> int:
-    """What `crc` contributes to the checksum of a message that runs on for `count` bytes."""
-    for bit in range(count.bit_length()):
-        if count >> bit & 1:
-            crc = _multiply(crc, _x_to_the(8 << bit))
-    return crc
-
-
-@cache
-def _x_to_the(power_of_two: int) -> int:
-    if power_of_two == 1:
-        return _ONE >> 1
-    root = _x_to_the(power_of_two // 2)
-    return _multiply(root, root)
-
-
-def _multiply(a: int, b: int) -> int:
-    product = 0
-    for degree in range(32):
-        if a & _ONE >> degree:
-            product ^= b
-        b = b >> 1 ^ (_POLYNOMIAL if b & 1 else 0)
-    return product
