@@ -2,27 +2,40 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 import pickle
 import signal
 import traceback
+import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from multiprocessing import get_context
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 from modfs.files.travel import Setup
 
+_SECONDS_TO_EXIT = 1.0
 
-class Child:
-    """Calls a module-level function in a fresh interpreter. Leaving the block kills it."""
 
-    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
-        context = multiprocessing.get_context("spawn")
+class Child(AbstractContextManager["Child"]):
+    """Calls a function in another process. Leaving the block kills it.
+
+    That is a fresh interpreter, which needs a module-level function, or with `fork` a copy of this
+    process.
+    """
+
+    def __init__(self, function: Callable[..., Any], *args: Any, fork: bool = False) -> None:
+        call = partial(function, *args)
+        if not fork:  # It is unpickled only once the plugins are loaded.
+            call = partial(_set_up_and_call, Setup.capture(), pickle.dumps(call))
+        context = get_context("fork") if fork else get_context("spawn")
         self._results, sender = context.Pipe(duplex=False)
-        call = pickle.dumps((function, args))  # Unpickled only once the plugins are loaded.
-        self._process = context.Process(target=_run, args=(sender, Setup.capture(), call))
-        self._process.start()
+        self._process = context.Process(target=_run, args=(sender, call))
+        self._is_fork = fork
+        with warnings.catch_warnings(action="ignore"):  # Forking beside threads is the point.
+            self._process.start()
         sender.close()
 
     def result(self) -> Any:
@@ -35,19 +48,15 @@ class Child:
         except EOFError:
             self._process.join()
             raise ChildProcessError(f"the child died, status {self._process.exitcode}") from None
+        if self._is_fork:  # What it does to its parent's files as it exits is under test too.
+            self._process.join(_SECONDS_TO_EXIT)
         if not succeeded:
             raise value
         return value
 
-    def kill(self) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._process.kill()
         self._process.join()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.kill()
         self._results.close()
 
 
@@ -63,11 +72,14 @@ def die() -> NoReturn:
     raise AssertionError("SIGKILL did not end the process")
 
 
-def _run(results: Connection, setup: Setup, call: bytes) -> None:
+def _set_up_and_call(setup: Setup, call: bytes) -> Any:
+    setup.apply()
+    return pickle.loads(call)()
+
+
+def _run(results: Connection, call: Callable[[], Any]) -> None:
     try:
-        setup.apply()
-        function, args = pickle.loads(call)
-        results.send((True, function(*args)))
+        results.send((True, call()))
     except Exception as error:
         error.add_note(f"In the child process:\n{traceback.format_exc()}")
         results.send((False, error))

@@ -6,7 +6,8 @@ import re
 import time
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, Self
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
 
 from modfs import Capability
 from modfs.errors import InvalidArgument
@@ -43,7 +44,7 @@ class Settings(NamedTuple):
     stop_at_failure: bool = False
 
 
-class Harness:
+class Harness(AbstractContextManager["Harness"]):
     """A target and the worker that tests it. Leaving the block cleans up, whatever the reason."""
 
     def __init__(self, target: Target, timeout: float, keyword: str = "") -> None:
@@ -83,9 +84,6 @@ class Harness:
         if reply.failure:
             return Result(_CLEAN_UP, Outcome.FAILED, reply.failure + self._left_behind)
         return None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         with self._worker:

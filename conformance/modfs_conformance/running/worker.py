@@ -13,7 +13,6 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Self
 
 from modfs.errors import FailedPrecondition, InvalidArgument
 from modfs.files.travel import Setup
@@ -35,7 +34,7 @@ _HARNESS_FRAME = re.compile(
 _IDLE_THREAD = re.compile(r"^Thread 0x.*\n(?!  File)", re.MULTILINE)
 
 
-class Worker:
+class Worker(contextlib.AbstractContextManager["Worker"]):
     """Starts its process when first asked, and again after each one that it loses."""
 
     def __init__(self, plan: Plan) -> None:
@@ -85,9 +84,6 @@ class Worker:
             return reply
         calls = section("Calls", last_calls(self._directory / session.JOURNAL))
         return Reply(failure=calls + reply.failure + section("Output", self._output()))
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self._kill()

@@ -1,17 +1,14 @@
-"""Making calls overlap: in threads, and in forked children."""
+"""Making calls overlap."""
 
 from __future__ import annotations
 
-import multiprocessing
 import sys
 import threading
 import time
-import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import modfs
 from modfs.errors import AlreadyExists
@@ -83,39 +80,3 @@ def try_to_create(uri: str, data: bytes, meet: Callable[[], object]) -> bool:
         file.close()
         return False
     return True
-
-
-@contextmanager
-def forked(function: Callable[[], _T]) -> Iterator[Callable[[], _T]]:
-    """Call `function` in a forked child, and yield a function that waits for its outcome."""
-    context = multiprocessing.get_context("fork")
-    results, sender = context.Pipe(duplex=False)
-
-    def run() -> None:
-        try:
-            sender.send((True, function()))
-        except Exception as error:
-            error.add_note(f"In the forked child:\n{traceback.format_exc()}")
-            sender.send((False, error))
-
-    def result() -> Any:
-        try:
-            succeeded, value = results.recv()
-        except EOFError:
-            raise ChildProcessError("the forked child died") from None
-        child.join(MEETING_TIMEOUT)
-        if not succeeded:
-            raise value
-        return value
-
-    child = context.Process(target=run)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Forking beside threads is the point.
-        child.start()
-    sender.close()
-    try:
-        yield result
-    finally:
-        child.kill()
-        child.join()
-        results.close()

@@ -14,7 +14,7 @@ import modfs
 from modfs import Capability
 from modfs.errors import Changed, FailedPrecondition
 from modfs_conformance.checks.stores._content import noise
-from modfs_conformance.checks.stores._racing import MEETING_TIMEOUT, forked, try_to_create
+from modfs_conformance.checks.stores._racing import MEETING_TIMEOUT, try_to_create
 from modfs_conformance.checks.stores._trees import LONG, brief, files_in, plant
 from modfs_conformance.declare import lacks, needs
 from modfs_conformance.processes import Child, die, elsewhere
@@ -134,8 +134,8 @@ def test_parent_and_children_read_at_once(root: str) -> None:
     def read(name: str) -> set[bytes | str]:
         return {brief(modfs.read_bytes(f"{root}/{name}")) for _ in range(8)}
 
-    with forked(lambda: read("1")) as first, forked(lambda: read("2")) as second:
-        seen = {"0": read("0"), "1": first(), "2": second()}
+    with Child(read, "1", fork=True) as first, Child(read, "2", fork=True) as second:
+        seen = {"0": read("0"), "1": first.result(), "2": second.result()}
     assert seen == {name: {content} for name, content in expected.items()}
     assert files_in(root) == expected
 
@@ -149,8 +149,8 @@ def test_forked_child_writes(root: str) -> None:
         modfs.write_bytes(f"{root}/file", NEW)
         return modfs.read_bytes(f"{root}/file")
 
-    with forked(write) as result:
-        assert result() == NEW
+    with Child(write, fork=True) as child:
+        assert child.result() == NEW
     if Capability.CROSS_PROCESS in modfs.capabilities(root):
         assert modfs.read_bytes(f"{root}/file") == NEW
 
@@ -167,8 +167,8 @@ def test_inherited_reader_goes_on(root: str) -> None:
             with file:
                 return brief(file.read())
 
-        with forked(read_rest) as result:
-            assert result() == brief(data[10:])
+        with Child(read_rest, fork=True) as child:
+            assert child.result() == brief(data[10:])
         assert read_rest() == brief(data[10:])
 
 
@@ -178,8 +178,8 @@ def test_inherited_reader_keeps_its_version(root: str) -> None:
     modfs.write_bytes(f"{root}/file", b"old")
     with modfs.open(f"{root}/file", "rb") as file:
         modfs.write_bytes(f"{root}/file", b"new")
-        with forked(file.read) as result, suppress(Changed):
-            assert result() == b"old"
+        with Child(file.read, fork=True) as child, suppress(Changed):
+            assert child.result() == b"old"
 
 
 @lacks(Capability.FORK_SAFE)
@@ -187,10 +187,10 @@ def test_forked_child_is_refused(root: str) -> None:
     """Without `FORK_SAFE`, a child's use of the scheme raises, and the parent goes on."""
     modfs.write_bytes(f"{root}/file", OLD)
     with (
-        forked(lambda: modfs.read_bytes(f"{root}/file")) as result,
+        Child(modfs.read_bytes, f"{root}/file", fork=True) as child,
         pytest.raises(FailedPrecondition, match="FORK_SAFE"),
     ):
-        result()
+        child.result()
     assert files_in(root) == {"file": OLD}
 
 
@@ -215,8 +215,8 @@ def test_child_leaves_its_parents_writer_alone(root: str, ending: str) -> None:
         gc.collect()
         return refused
 
-    with forked(meddle) as result:
-        assert result(), "the child's write was not refused"
+    with Child(meddle, fork=True) as child:
+        assert child.result(), "the child's write was not refused"
     with files[0] as file:
         if Capability.ATOMIC_REPLACE in modfs.capabilities(root):
             assert brief(modfs.read_bytes(f"{root}/file")) == OLD
