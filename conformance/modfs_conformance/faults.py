@@ -19,7 +19,7 @@ from modfs.errors import Error, InvalidArgument, Unavailable
 from modfs.files.location import locate
 from modfs.files.mounts import Mount, mounts
 from modfs.uri import URILike
-from modfs_conformance.processes import die
+from modfs_conformance.children import die
 
 __all__ = ["Call", "Die", "Fail", "FaultyFileSystem", "inject"]
 

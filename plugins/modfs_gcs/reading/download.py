@@ -11,7 +11,7 @@ from modfs_gcs import crc32c
 from modfs_gcs.client.api import Bucket, Object, object_path
 from modfs_gcs.client.retry import CHECKSUM_ATTEMPTS, Transient
 from modfs_gcs.client.transport import PIECE_SIZE, Reply
-from modfs_gcs.pages import prefer_huge_pages
+from modfs_gcs.memory import prefer_huge_pages
 
 RANGE_SIZE = 16 * 1024 * 1024
 _MOST_RANGES = 8

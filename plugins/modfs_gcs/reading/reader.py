@@ -10,7 +10,7 @@ from contextlib import suppress
 from modfs.abi import FileStat, RandomAccessFile
 from modfs.errors import Error
 from modfs_gcs import crc32c
-from modfs_gcs.pages import allocate
+from modfs_gcs.memory import allocate
 from modfs_gcs.reading.download import Download
 
 _SMALL_READ = 1024 * 1024

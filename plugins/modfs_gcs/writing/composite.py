@@ -13,7 +13,7 @@ from modfs.threads import map_in_threads
 from modfs_gcs import crc32c
 from modfs_gcs.client.api import JSON_HEADERS, Bucket, Object, describe_upload, new_id, object_path
 from modfs_gcs.client.transport import parse_json
-from modfs_gcs.pages import allocate
+from modfs_gcs.memory import allocate
 from modfs_gcs.writing.appender import LONGEST_KEY, STAGING_PREFIX
 from modfs_gcs.writing.upload import Upload
 from modfs_gcs.writing.writer import Writer

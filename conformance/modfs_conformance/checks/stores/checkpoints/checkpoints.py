@@ -17,8 +17,8 @@ from modfs.files.location import locate
 from modfs_conformance.checks.stores._racing import watched
 from modfs_conformance.checks.stores._trees import brief, files_in
 from modfs_conformance.checks.stores.rules.stat_cache import caching
+from modfs_conformance.children import elsewhere
 from modfs_conformance.declare import lacks, needs
-from modfs_conformance.processes import elsewhere
 
 
 def _state(step: int) -> dict[str, Any]:

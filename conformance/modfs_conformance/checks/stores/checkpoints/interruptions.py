@@ -16,8 +16,8 @@ import modfs
 from modfs import Capability, Error, checkpoint
 from modfs.errors import DataLoss, NotFound
 from modfs_conformance import faults
+from modfs_conformance.children import elsewhere
 from modfs_conformance.declare import needs
-from modfs_conformance.processes import elsewhere
 
 pytestmark = pytest.mark.modfs_safety
 

@@ -16,8 +16,8 @@ from modfs.errors import Changed, FailedPrecondition
 from modfs_conformance.checks.stores._content import noise
 from modfs_conformance.checks.stores._racing import MEETING_TIMEOUT, try_to_create
 from modfs_conformance.checks.stores._trees import LONG, brief, files_in, plant
+from modfs_conformance.children import Child, die, elsewhere
 from modfs_conformance.declare import lacks, needs
-from modfs_conformance.processes import Child, die, elsewhere
 
 OLD, NEW = b"old", b"new and longer"
 RACERS, RACES = 3, 8
