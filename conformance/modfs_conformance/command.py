@@ -125,7 +125,7 @@ def conformance(
     from modfs_conformance.reports import files, terminal
     from modfs_conformance.results import NONE, Outcome
     from modfs_conformance.running import runner
-    from modfs_conformance.store import Store
+    from modfs_conformance.store import StoreTarget
 
     renderers = {json_file: files.as_json, junit_xml: files.as_junit_xml}
     for path in filter(None, renderers):
@@ -133,8 +133,8 @@ def conformance(
         path.write_text("")  # A bad path fails now, and no earlier pass outlives a broken run.
 
     required = functools.reduce(operator.or_, require, NONE)
-    settings = runner.Settings(timeout, keyword.strip(), required, exitfirst)
-    targets: list[runner.Target] = [Store(root, seed) for root in roots]
+    settings = runner.RunOptions(timeout, keyword.strip(), required, exitfirst)
+    targets: list[runner.ConformanceTarget] = [StoreTarget(root, seed) for root in roots]
     if devices:
         from modfs_conformance.device import DeviceTarget
 

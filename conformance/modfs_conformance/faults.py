@@ -87,7 +87,7 @@ class FaultyFileSystem(FileSystem):
         self._fault = fault
         self._lock = threading.Lock()
 
-    def _step(self, method: str, path: str, action: Callable[[], _T]) -> _T:
+    def _call(self, method: str, path: str, action: Callable[[], _T]) -> _T:
         with self._lock:
             self.calls.append(Call(method, path))
             number = len(self.calls)
@@ -109,16 +109,16 @@ class FaultyFileSystem(FileSystem):
         raise fault.error(f"a fault was injected at call {number}, {method}", self.uri(path))
 
     def _pass(self, method: str, path: str, *args: object) -> Any:
-        return self._step(method, path, lambda: getattr(self._inner, method)(path, *args))
+        return self._call(method, path, lambda: getattr(self._inner, method)(path, *args))
 
     def _list(self, method: str, path: str, *args: object) -> list[Entry]:
-        return self._step(method, path, lambda: list(getattr(self._inner, method)(path, *args)))
+        return self._call(method, path, lambda: list(getattr(self._inner, method)(path, *args)))
 
     def normalize(self, path: str) -> str:
         return self._inner.normalize(path)
 
     def stat(self, path: str) -> FileStat:
-        return self._step("stat", path, lambda: self._inner.stat(path))
+        return self._call("stat", path, lambda: self._inner.stat(path))
 
     def list_dir(self, path: str) -> Iterable[Entry]:
         return self._list("list_dir", path)
@@ -130,13 +130,13 @@ class FaultyFileSystem(FileSystem):
         return self._list("sweep", path, min_age, dry_run)
 
     def open_read(self, path: str) -> RandomAccessFile:
-        return _Reader(self, path, self._pass("open_read", path))
+        return _FaultyReader(self, path, self._pass("open_read", path))
 
     def open_write(self, path: str, options: WriteOptions) -> WritableFile:
-        return _Writer(self, path, self._pass("open_write", path, options))
+        return _FaultyWriter(self, path, self._pass("open_write", path, options))
 
     def open_append(self, path: str) -> WritableFile:
-        return _Writer(self, path, self._pass("open_append", path))
+        return _FaultyWriter(self, path, self._pass("open_append", path))
 
     def open_region(self, path: str, copy_on_write: bool) -> memoryview:
         return memoryview(self._pass("open_region", path, copy_on_write))
@@ -171,42 +171,42 @@ class FaultyFileSystem(FileSystem):
         self._inner.flush_caches()
 
 
-class _Reader(RandomAccessFile):
+class _FaultyReader(RandomAccessFile):
     def __init__(self, fs: FaultyFileSystem, path: str, file: RandomAccessFile) -> None:
         self._fs, self._path, self._file = fs, path, file
         self.stat = file.stat
 
     def read_into(self, offset: int, buffer: memoryview) -> int:
-        return self._fs._step("read_into", self._path, lambda: self._file.read_into(offset, buffer))
+        return self._fs._call("read_into", self._path, lambda: self._file.read_into(offset, buffer))
 
     def close(self) -> None:
         self._file.close()
 
 
-class _Writer(WritableFile):
+class _FaultyWriter(WritableFile):
     def __init__(self, fs: FaultyFileSystem, path: str, file: WritableFile) -> None:
         self._fs, self._path, self._file = fs, path, file
         self._committed = False
 
     def write(self, data: memoryview) -> None:
-        self._fs._step("write", self._path, lambda: self._file.write(data))
+        self._fs._call("write", self._path, lambda: self._file.write(data))
 
     def tell(self) -> int:
         return self._file.tell()
 
     def flush(self) -> None:
-        self._fs._step("flush", self._path, self._file.flush)
+        self._fs._call("flush", self._path, self._file.flush)
 
     def sync(self) -> None:
-        self._fs._step("sync", self._path, self._file.sync)
+        self._fs._call("sync", self._path, self._file.sync)
 
     def commit(self) -> None:
         def commit() -> None:
             self._file.commit()
             self._committed = True
 
-        self._fs._step("commit", self._path, commit)
+        self._fs._call("commit", self._path, commit)
 
     def abort(self) -> None:
         if not self._committed:  # The plugin never sees an abort after a commit that worked.
-            self._fs._step("abort", self._path, self._file.abort)
+            self._fs._call("abort", self._path, self._file.abort)

@@ -38,7 +38,7 @@ _SHORTFALLS = {
 }
 
 
-class Store:
+class StoreTarget:
     """The filesystem at one root. It is also the pytest plugin that supplies the fixtures."""
 
     checks = CHECKS

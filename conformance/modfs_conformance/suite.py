@@ -11,7 +11,7 @@ import pytest
 from modfs_conformance.results import Check, Outcome, Result
 from modfs_conformance.running.runner import Harness
 from modfs_conformance.running.worker import list_checks
-from modfs_conformance.store import CHECKS, Store
+from modfs_conformance.store import CHECKS, StoreTarget
 
 _all_checks = functools.cache(list_checks)
 
@@ -37,7 +37,7 @@ class Suite:
     @pytest.fixture(scope="class")
     @classmethod
     def modfs_harness(cls, root_uri: str) -> Iterator[Harness]:
-        with Harness(Store(root_uri, cls.seed), cls.timeout) as harness:
+        with Harness(StoreTarget(root_uri, cls.seed), cls.timeout) as harness:
             _raise_for(harness.prepare())
             yield harness
             _raise_for(harness.clean_up())

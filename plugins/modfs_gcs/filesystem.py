@@ -28,7 +28,7 @@ from modfs_gcs.client.folders import Folders
 from modfs_gcs.client.retry import Transient
 from modfs_gcs.client.transport import Transport
 from modfs_gcs.reading.download import Download, read_latest
-from modfs_gcs.reading.reader import Reader, Streams
+from modfs_gcs.reading.reader import ReadAheadMemory, Reader
 from modfs_gcs.writing.appender import LONGEST_KEY, STAGING_PREFIX, Appender, is_staging
 from modfs_gcs.writing.composite import CompositeWriter
 from modfs_gcs.writing.writer import Writer
@@ -65,7 +65,7 @@ class GCSFileSystem(ObjectStore):
         self.is_remote = True
         self._lock = threading.Lock()
         self._large_copies = threading.Semaphore(_MOST_LARGE_COPIES)
-        self._streams = Streams()
+        self._read_ahead = ReadAheadMemory()
         self._connection: tuple[Bucket, Folders] | None = None
 
     def close(self) -> None:
@@ -142,7 +142,7 @@ class GCSFileSystem(ObjectStore):
     def open_read(self, path: str) -> RandomAccessFile:
         with self.expecting_file(path) as key:
             source = self._bucket.get(key)
-        return Reader(self._download(source), self._stat(source), self._streams)
+        return Reader(self._download(source), self._stat(source), self._read_ahead)
 
     def read_bytes(self, path: str, offset: int, length: int | None) -> bytes:
         if length != 0:  # No range can say that.

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 from modfs import Capability
 from modfs.errors import InvalidArgument
 from modfs_conformance.results import NONE, Check, Outcome, Report, Result, names
-from modfs_conformance.running.session import Plan
+from modfs_conformance.running.session import Workload
 from modfs_conformance.running.worker import Worker
 
 _LEAST_SECONDS_FOR_HOUSEKEEPING = 15
@@ -20,7 +20,7 @@ _PREPARE = Check("run", "root", "The root is a directory that can be reached and
 _CLEAN_UP = Check("run", "clean_up", "The suite's working directory can be deleted.")
 
 
-class Target(Protocol):
+class ConformanceTarget(Protocol):
     """What is tested. It pickles, and its pytest fixtures supply the checks' arguments."""
 
     uri: str
@@ -37,7 +37,7 @@ class Target(Protocol):
     def verdict(self, report: Report, complete: bool) -> str: ...
 
 
-class Settings(NamedTuple):
+class RunOptions(NamedTuple):
     timeout: float
     keyword: str = ""
     required: Capability = NONE
@@ -47,10 +47,10 @@ class Settings(NamedTuple):
 class Harness(AbstractContextManager["Harness"]):
     """A target and the worker that tests it. Leaving the block cleans up, whatever the reason."""
 
-    def __init__(self, target: Target, timeout: float, keyword: str = "") -> None:
+    def __init__(self, target: ConformanceTarget, timeout: float, keyword: str = "") -> None:
         self._target = target
         self._timeout = timeout
-        self._worker = Worker(Plan(target.checks, keyword, target))
+        self._worker = Worker(Workload(target.checks, keyword, target))
         self._dirty = False
         self.capabilities = NONE
 
@@ -100,7 +100,7 @@ class Harness(AbstractContextManager["Harness"]):
 
 
 def examine(
-    target: Target, settings: Settings, progress: Callable[[Check, int, int], None]
+    target: ConformanceTarget, settings: RunOptions, progress: Callable[[Check, int, int], None]
 ) -> Report:
     """Run the checks on a target. `progress` is told of each, its place, and their number."""
     report = Report(target.uri, target.scheme, target.label, subject=target.subject)
@@ -114,7 +114,7 @@ def examine(
             report.verdict = "not judged: the root could not be tested"
             return report
         report.capabilities = harness.capabilities
-        report.results += [_demand(one, report.capabilities) for one in settings.required]
+        report.results += [_check_declared(one, report.capabilities) for one in settings.required]
         for place, check in enumerate(checks):
             if settings.stop_at_failure and report.having(Outcome.FAILED):
                 complete = False
@@ -127,7 +127,7 @@ def examine(
     return report
 
 
-def _demand(capability: Capability, declared: Capability) -> Result:
+def _check_declared(capability: Capability, declared: Capability) -> Result:
     name = capability.name
     check = Check("run", f"require[{name}]", f"The store declares {name}, as was required.")
     if capability in declared:

@@ -28,7 +28,7 @@ _MARKERS = "modfs_needs", "modfs_lacks", "modfs_safety"
 _PHASES = {"setup": "The set-up failed.\n", "call": "", "teardown": "The clean-up failed.\n"}
 
 
-class Plan(NamedTuple):
+class Workload(NamedTuple):
     """What a worker is to test."""
 
     package: str
@@ -44,7 +44,7 @@ class Reply(NamedTuple):
     failure: str = ""
 
 
-def serve(connection: Connection, directory: Path, setup: Setup, plan: Plan) -> None:
+def serve(connection: Connection, directory: Path, setup: Setup, workload: Workload) -> None:
     """Send the list of checks, then answer requests: a check's id, or a function to call."""
     os.setsid()  # Out of Ctrl-C's reach, and in a group that can be killed as one.
     threading.Thread(target=_die_with_parent, daemon=True).start()
@@ -61,17 +61,17 @@ def serve(connection: Connection, directory: Path, setup: Setup, plan: Plan) -> 
     setup.apply()
     journal = Journal(directory / JOURNAL)
     journal.install()
-    spec = importlib.util.find_spec(plan.package)
+    spec = importlib.util.find_spec(workload.package)
     assert spec is not None
     areas = Path(str(spec.origin)).parent
     arguments = [
         *("-c", os.devnull, "--noconftest", f"--rootdir={areas}", f"--confcutdir={areas}"),
         *("-p", "no:cacheprovider", "-p", "no:faulthandler", "-p", "no:unraisableexception"),
         *("--import-mode=importlib", "--capture=no", "--tb=line", "--color=no", "-qq"),
-        *(f"--basetemp={directory / 'scratch'}", f"-k={plan.keyword}"),
+        *(f"--basetemp={directory / 'scratch'}", f"-k={workload.keyword}"),
         *map(str, sorted(areas.rglob("[!_]*.py"), key=lambda area: area.name)),
     ]
-    plugins = [_Server(connection, journal, plan.package), plan.fixtures]
+    plugins = [_CheckRunner(connection, journal, workload.package), workload.fixtures]
     pytest.main(arguments, [plugin for plugin in plugins if plugin])
 
 
@@ -81,7 +81,7 @@ def _die_with_parent() -> None:
         os.killpg(0, signal.SIGKILL)
 
 
-class _Server:
+class _CheckRunner:
     """The pytest plugin that hands the order of the run to the other end of a connection."""
 
     def __init__(self, connection: Connection, journal: Journal, package: str) -> None:

@@ -20,7 +20,7 @@ from modfs_conformance.results import Check
 from modfs_conformance.running import session
 from modfs_conformance.running.explain import section
 from modfs_conformance.running.journal import last_calls
-from modfs_conformance.running.session import Plan, Reply
+from modfs_conformance.running.session import Reply, Workload
 
 _SECONDS_TO_START = 120
 _SECONDS_TO_DUMP_STACKS = 0.3
@@ -37,8 +37,8 @@ _IDLE_THREAD = re.compile(r"^Thread 0x.*\n(?!  File)", re.MULTILINE)
 class Worker(contextlib.AbstractContextManager["Worker"]):
     """Starts its process when first asked, and again after each one that it loses."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
         self._temporary = tempfile.TemporaryDirectory(
             prefix="modfs-worker-", ignore_cleanup_errors=True
         )
@@ -48,7 +48,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         self._checks: list[Check] = []
 
     def checks(self) -> list[Check]:
-        """Return the checks that the plan selects."""
+        """Return the checks that the workload selects."""
         self.start()
         return self._checks
 
@@ -58,7 +58,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         self._clear_records()
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        arguments = theirs, self._directory, Setup.capture(), self._plan
+        arguments = theirs, self._directory, Setup.capture(), self._workload
         process = context.Process(target=session.serve, args=arguments)
         process.start()
         self._process = process
@@ -138,5 +138,5 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 
 
 def list_checks(package: str, keyword: str = "") -> list[Check]:
-    with Worker(Plan(package, keyword)) as worker:
+    with Worker(Workload(package, keyword)) as worker:
         return worker.checks()

@@ -22,7 +22,7 @@ _MOST_LOOSE_RANGES = 16384
 _NO_WINDOW = (0, memoryview(b""))
 
 
-class Streams:
+class ReadAheadMemory:
     """The readers that read ahead, among which a fixed amount of memory is divided."""
 
     def __init__(self) -> None:
@@ -42,11 +42,11 @@ class Reader(RandomAccessFile):
     Then it fetches a growing window, and for a long stream the next few in the background.
     """
 
-    def __init__(self, download: Download, stat: FileStat, streams: Streams) -> None:
+    def __init__(self, download: Download, stat: FileStat, memory: ReadAheadMemory) -> None:
         self.stat = stat
         self._download = download
-        self._streams = streams
-        self._coverage = _Coverage()
+        self._read_ahead = memory
+        self._coverage = _RunningChecksum()
         # Each is replaced whole, so threads that race on them cost requests, never wrong bytes.
         self._window = _NO_WINDOW
         self._run = (0, 0)
@@ -77,7 +77,7 @@ class Reader(RandomAccessFile):
     def close(self) -> None:
         self._window = _NO_WINDOW
         self._ahead = deque()
-        self._streams.leave(self)
+        self._read_ahead.leave(self)
 
     def _note(self, offset: int, size: int) -> int:
         """Note a read, and return how many bytes small reads took in a row before it."""
@@ -94,7 +94,7 @@ class Reader(RandomAccessFile):
         """Return bytes from `offset`, or none if it is best to fetch just what is missing."""
         if not streamed:
             return _NO_WINDOW[1]
-        share = self._streams.share(self)
+        share = self._read_ahead.share(self)
         size = min(streamed * _GROWTH, _LARGEST_WINDOW, max(share // 2, _SMALL_READ))
         depth = min(share // size - 1, _MOST_WINDOWS_AHEAD, streamed // size * 2)
         with self._lock:
@@ -144,7 +144,7 @@ class _Prefetch:
             self._crc = download.fill(self.offset, self.data)
 
 
-class _Coverage:
+class _RunningChecksum:
     """The checksum of the object from its start to the first byte that has not been fetched."""
 
     def __init__(self) -> None:

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from .apis.uploads import CHUNK_MULTIPLE, Session, Uploads, parse_content_range, split_multipart
+from .apis.uploads import CHUNK_MULTIPLE, Resumable, Uploads, parse_content_range, split_multipart
 from .errors import ApiError
 from .log import Log
-from .messages import Application, Break, Request, Response
+from .messages import Application, Breakage, Request, Response
 from .storage.content import Content
-from .storage.store import Draft, Store, Target
+from .storage.store import Draft, ObjectRef, Store
 
 Fault = int | str
 
@@ -31,7 +31,7 @@ class _Call:
     request: Request
     application: Application
     store: Store
-    session: Session | None
+    session: Resumable | None
 
     @cached_property
     def response(self) -> Response:
@@ -84,18 +84,18 @@ class _Call:
         return (span.start + span.stop) // 2 if span.stop > span.start else None
 
     def reset(self) -> Response:
-        return Response(broken=Break("reset"))
+        return Response(broken=Breakage("reset"))
 
     def stall(self) -> Response:
         if self.is_download():
-            return replace(self.response, broken=Break("stall", self.response.size // 2))
-        return Response(broken=Break("stall"))
+            return replace(self.response, broken=Breakage("stall", self.response.size // 2))
+        return Response(broken=Breakage("stall"))
 
     def cut(self) -> Response:
-        return replace(self.response, broken=Break("close", self.response.size // 2))
+        return replace(self.response, broken=Breakage("close", self.response.size // 2))
 
     def lose_reply(self) -> Response:
-        return replace(self.response, broken=Break("reset"))
+        return replace(self.response, broken=Breakage("reset"))
 
     def flip(self) -> Response:
         if self.is_download():
@@ -128,12 +128,12 @@ class _Call:
         assert item is not None
         data = b"".join(item.draft.content.chunks).translate(_INVERTED)
         self.store.put(
-            Target(item.bucket, item.name), Draft(Content().extended(memoryview(data)), {})
+            ObjectRef(item.bucket, item.name), Draft(Content().extended(memoryview(data)), {})
         )
         return self.cut()
 
 
-class _Kind(NamedTuple):
+class _FaultKind(NamedTuple):
     strike: Callable[[_Call], Response]
     applies: Callable[[_Call], bool]
     survivable: Callable[[_Call], bool]
@@ -149,15 +149,15 @@ def _never(call: _Call) -> bool:
 
 
 _KINDS = {
-    "reset": _Kind(_Call.reset, _always, _always),
-    "stall": _Kind(_Call.stall, _always, _always),
-    "cut": _Kind(_Call.cut, _Call.has_reply_body, _Call.has_reply_body),
-    "flip": _Kind(_Call.flip, _Call.carries_data, _Call.carries_whole_object),
-    "partial": _Kind(_Call.keep_part, _Call.is_chunk, _Call.is_chunk),
-    "expire": _Kind(_Call.expire, _Call.is_in_session, _Call.is_in_empty_session),
-    "empty-page": _Kind(_Call.send_empty_page, _Call.is_listing, _Call.is_listing),
-    "replace": _Kind(_Call.replace_object, _Call.is_download, _never),
-    "lost-reply": _Kind(_Call.lose_reply, _Call.is_write, _Call.is_write),
+    "reset": _FaultKind(_Call.reset, _always, _always),
+    "stall": _FaultKind(_Call.stall, _always, _always),
+    "cut": _FaultKind(_Call.cut, _Call.has_reply_body, _Call.has_reply_body),
+    "flip": _FaultKind(_Call.flip, _Call.carries_data, _Call.carries_whole_object),
+    "partial": _FaultKind(_Call.keep_part, _Call.is_chunk, _Call.is_chunk),
+    "expire": _FaultKind(_Call.expire, _Call.is_in_session, _Call.is_in_empty_session),
+    "empty-page": _FaultKind(_Call.send_empty_page, _Call.is_listing, _Call.is_listing),
+    "replace": _FaultKind(_Call.replace_object, _Call.is_download, _never),
+    "lost-reply": _FaultKind(_Call.lose_reply, _Call.is_write, _Call.is_write),
 }
 
 

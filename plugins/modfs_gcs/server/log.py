@@ -13,7 +13,7 @@ _UPLOAD_ID = re.compile(r"\b(upload_id|uploadId)=[^&]*")
 
 
 @dataclass(frozen=True)
-class Record:
+class LoggedRequest:
     """One request. Sizes are of bodies, and `status` is None if the client was sent none."""
 
     method: str
@@ -30,16 +30,19 @@ class Record:
         return f"{line} fault={self.fault}" if self.fault else line
 
 
+Record = LoggedRequest  # The name that stored pickles have for it.
+
+
 class Log:
     """Reads like a list, oldest first. A request is in it before its client has the reply."""
 
-    def __init__(self, listener: Callable[[Record], object] | None) -> None:
-        self._records: deque[Record] = deque(maxlen=_CAPACITY)
+    def __init__(self, listener: Callable[[LoggedRequest], object] | None) -> None:
+        self._records: deque[LoggedRequest] = deque(maxlen=_CAPACITY)
         self._listener = listener
         self._lock = threading.Lock()
 
     def add(self, request: Request, response: Response | None, fault: int | str | None) -> None:
-        record = Record(
+        record = LoggedRequest(
             request.method,
             _UPLOAD_ID.sub(r"\1=***", request.target),
             response.status if response else None,
@@ -56,14 +59,14 @@ class Log:
         with self._lock:
             self._records.clear()
 
-    def __iter__(self) -> Iterator[Record]:
+    def __iter__(self) -> Iterator[LoggedRequest]:
         with self._lock:
             return iter(list(self._records))
 
     def __len__(self) -> int:
         return len(self._records)
 
-    def __getitem__(self, index: int | slice) -> Record | list[Record]:
+    def __getitem__(self, index: int | slice) -> LoggedRequest | list[LoggedRequest]:
         return list(self)[index]
 
     def __repr__(self) -> str:

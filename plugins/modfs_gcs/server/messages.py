@@ -53,7 +53,7 @@ class Request:
         return parse_json(self.body)
 
 
-class Break(NamedTuple):
+class Breakage(NamedTuple):
     """How a connection fails: after so many bytes of the body or, with None, before any reply."""
 
     how: Literal["close", "reset", "stall"]
@@ -67,7 +67,7 @@ class Response:
     body: Sequence[bytes | memoryview] = ()
     source: Object | None = None
     """The object whose bytes are the body."""
-    broken: Break | None = None
+    broken: Breakage | None = None
 
     @property
     def size(self) -> int:

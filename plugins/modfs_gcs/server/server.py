@@ -6,14 +6,14 @@ from typing import Self
 
 from .access import Access
 from .apis.batch import Batches
-from .apis.json_api import Api
+from .apis.json_api import JsonApi
 from .apis.uploads import Uploads
 from .errors import ApiError
 from .faults import Faults
-from .log import Log, Record
+from .log import Log, LoggedRequest
 from .network.link import Link
 from .network.wire import Listener
-from .storage.store import Settings, Store
+from .storage.store import BucketSettings, Store
 
 _SECONDS_TO_NOTICE_CLOSE = 0.02
 
@@ -38,7 +38,7 @@ class Server:
         fault_rate: float = 0.0,
         seed: int = 0,
         stall: float = 10.0,
-        on_request: Callable[[Record], object] | None = None,
+        on_request: Callable[[LoggedRequest], object] | None = None,
     ) -> None:
         if isinstance(buckets, str):
             raise TypeError(f"buckets is a list of names; pass [{buckets!r}]")
@@ -47,7 +47,7 @@ class Server:
             self.create_bucket(name)
         self.requests = Log(on_request)
         uploads = Uploads(self._store)
-        self._access = Access(Api(self._store, uploads), self._store)
+        self._access = Access(JsonApi(self._store, uploads), self._store)
         service = Batches(self._access)
         self._faults = Faults(service, self._store, uploads, self.requests, fault_rate, seed)
         self._listener = Listener(port, self._faults, Link(latency, bandwidth, stall))
@@ -79,7 +79,7 @@ class Server:
         """
         try:
             self._store.create_bucket(
-                name, Settings(private, requester_pays, hierarchical, limit_writes)
+                name, BucketSettings(private, requester_pays, hierarchical, limit_writes)
             )
         except ApiError as error:
             raise ValueError(str(error)) from None

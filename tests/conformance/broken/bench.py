@@ -1,12 +1,12 @@
 """One worker for all the plugins, since starting one takes longer than most checks do."""
 
 import modfs
-from modfs_conformance.store import Store
+from modfs_conformance.store import StoreTarget
 
 PLUGIN = "tests.conformance.broken"
 
 
-class MovableStore(Store):
+class MovableStore(StoreTarget):
     """A target whose copy in the worker follows it to a new root, the next time it is sent."""
 
     def move_to(self, root):

@@ -2,8 +2,8 @@ import pytest
 
 from modfs import Capability
 from modfs_conformance.results import Check, Outcome, Report, Result
-from modfs_conformance.running.runner import Settings, examine
-from modfs_conformance.store import Store
+from modfs_conformance.running.runner import RunOptions, examine
+from modfs_conformance.store import StoreTarget
 
 
 @pytest.fixture(scope="module")
@@ -13,9 +13,9 @@ def directory(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def results(directory):
-    store = Store(directory, seed=7)
+    store = StoreTarget(directory, seed=7)
     store.checks = "tests.conformance.sample_checks"
-    report = examine(store, Settings(timeout=3), lambda *_: None)
+    report = examine(store, RunOptions(timeout=3), lambda *_: None)
     return {result.check.name.removeprefix("test_"): result for result in report.results}
 
 
@@ -70,4 +70,4 @@ ALL = ~Capability(0)
 )
 def test_checkpoints_are_safe_only_when_declared_and_proven(declared, failed, complete, verdict):
     report = Report("/", "file", "", declared, [Result(failed, Outcome.FAILED)] if failed else [])
-    assert Store("/", 0).verdict(report, complete).partition(":")[0] == verdict
+    assert StoreTarget("/", 0).verdict(report, complete).partition(":")[0] == verdict

@@ -1,12 +1,12 @@
 """The folders API of a bucket with a hierarchical namespace."""
 
 from ..messages import Json, Request, Response, expect_string
-from ..storage.listing import MAX_PAGE_SIZE, Query
+from ..storage.listing import MAX_PAGE_SIZE, ListingQuery
 from ..storage.store import Folder, Store
 from .resources import page_resource, parse_page_token, timestamp
 
 
-class Folders:
+class FoldersApi:
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -23,7 +23,7 @@ class Folders:
         return Response(204)
 
     def list(self, request: Request, bucket: str) -> Json:
-        query = Query(
+        query = ListingQuery(
             prefix=request.query.get("prefix", ""),
             start=parse_page_token(request.query.get("pageToken", "")),
             page_size=min(request.integer("pageSize") or MAX_PAGE_SIZE, MAX_PAGE_SIZE),

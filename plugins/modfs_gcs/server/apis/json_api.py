@@ -6,9 +6,9 @@ from urllib.parse import unquote
 
 from ..errors import ApiError
 from ..messages import Json, Request, Response, expect_object, expect_string, parse_integer
-from ..storage.store import Settings, Store, Target
+from ..storage.store import BucketSettings, ObjectRef, Store
 from .downloads import download
-from .folders import Folders
+from .folders import FoldersApi
 from .resources import (
     bucket_resource,
     object_resource,
@@ -32,13 +32,13 @@ _BUCKET = f"{_BUCKETS}/{_NAME}"
 _OBJECT = f"{_BUCKET}/o/{_NAME}"
 
 
-class Api:
+class JsonApi:
     """A function from a request to its response. What cuts across calls can wrap it."""
 
     def __init__(self, store: Store, uploads: Uploads) -> None:
         self._store = store
         self._xml_api = XmlApi(store)
-        folders = Folders(store)
+        folders = FoldersApi(store)
         routes: dict[str, dict[str, Handler]] = {
             _OBJECT: {"GET": self._get, "PATCH": self._patch, "DELETE": self._delete},
             f"/download{_OBJECT}": {"GET": self._get},
@@ -92,7 +92,7 @@ class Api:
         name = expect_string("The bucket's name", document.get("name"))
         billing = expect_object("billing", document.get("billing"))
         namespace = expect_object("hierarchicalNamespace", document.get("hierarchicalNamespace"))
-        settings = Settings(
+        settings = BucketSettings(
             requester_pays=billing.get("requesterPays") is True,
             hierarchical=namespace.get("enabled") is True,
         )
@@ -152,9 +152,9 @@ class Api:
         return object_resource(item, request.origin)
 
 
-def _compose_source(bucket: str, source: Json) -> Target:
+def _compose_source(bucket: str, source: Json) -> ObjectRef:
     conditions = expect_object("objectPreconditions", source.get("objectPreconditions"))
-    return Target(
+    return ObjectRef(
         bucket,
         expect_string("A source's name", source.get("name")),
         generation=parse_integer("generation", source.get("generation")),

@@ -9,8 +9,8 @@ from urllib.parse import quote
 
 from ..errors import ApiError
 from ..messages import Json, Request, expect_object
-from ..storage.listing import MAX_PAGE_SIZE, Page, Query
-from ..storage.store import Attributes, Bucket, Object, Target
+from ..storage.listing import MAX_PAGE_SIZE, ListingQuery, Page
+from ..storage.store import Attributes, Object, ObjectRef, StoredBucket
 
 T = TypeVar("T")
 
@@ -26,10 +26,10 @@ _NOT_IN_A_HEADER = re.compile("[\x00-\x08\x0a-\x1f\ud800-\udfff]")
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
-def parse_target(request: Request, bucket: str, name: str, *, source: bool = False) -> Target:
+def parse_target(request: Request, bucket: str, name: str, *, source: bool = False) -> ObjectRef:
     """The object that a request acts on or, with `source`, the one that it copies from."""
     prefix = "ifSource" if source else "if"
-    return Target(
+    return ObjectRef(
         bucket,
         name,
         generation=request.integer("sourceGeneration" if source else "generation"),
@@ -40,14 +40,14 @@ def parse_target(request: Request, bucket: str, name: str, *, source: bool = Fal
     )
 
 
-def parse_query(request: Request) -> Query:
+def parse_query(request: Request) -> ListingQuery:
     if "matchGlob" in request.query:
         raise ApiError(400, "The local server does not support matchGlob.")
     include_folders = request.flag("includeFoldersAsPrefixes")
     if include_folders and request.query.get("delimiter") != "/":
         raise ApiError(400, "includeFoldersAsPrefixes needs the delimiter /.")
     resume = parse_page_token(request.query.get("pageToken", ""))
-    return Query(
+    return ListingQuery(
         prefix=request.query.get("prefix", ""),
         delimiter=request.query.get("delimiter", ""),
         start=max(request.query.get("startOffset", ""), resume),
@@ -86,7 +86,7 @@ def parse_attributes(document: Json, base: Attributes | None = None) -> Attribut
     return {key: value for key, value in attributes.items() if value}
 
 
-def bucket_resource(bucket: Bucket, origin: str) -> Json:
+def bucket_resource(bucket: StoredBucket, origin: str) -> Json:
     return {
         "kind": "storage#bucket",
         "id": bucket.name,

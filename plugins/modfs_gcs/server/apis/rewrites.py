@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ..errors import ApiError
 from ..messages import Json, Request
-from ..storage.store import Attributes, Store, Target
+from ..storage.store import Attributes, ObjectRef, Store
 from .resources import object_resource, parse_attributes, parse_target
 
 _MIB = 1 << 20
@@ -14,9 +14,9 @@ _DEFAULT_BYTES_PER_CALL = 256 * _MIB
 
 
 @dataclass(frozen=True)
-class _Progress:
-    source: Target
-    target: Target
+class _Rewrite:
+    source: ObjectRef
+    target: ObjectRef
     attributes: Attributes
     bytes_per_call: int
     written: int = 0
@@ -25,7 +25,7 @@ class _Progress:
 class Rewrites:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._tokens: dict[str, _Progress] = {}
+        self._tokens: dict[str, _Rewrite] = {}
 
     def rewrite(self, request: Request, bucket: str, name: str, to_bucket: str, to: str) -> Json:
         source = parse_target(request, bucket, name, source=True)
@@ -49,15 +49,15 @@ class Rewrites:
         copy = self._store.copy(progress.source, progress.target, progress.attributes)
         return reply | {"resource": object_resource(copy, request.origin)}
 
-    def _start(self, request: Request, source: Target, target: Target) -> _Progress:
+    def _start(self, request: Request, source: ObjectRef, target: ObjectRef) -> _Rewrite:
         bytes_per_call = request.integer("maxBytesRewrittenPerCall") or _DEFAULT_BYTES_PER_CALL
         if bytes_per_call % _MIB:
             raise ApiError(400, f"maxBytesRewrittenPerCall must be a multiple of {_MIB}.")
         pinned = replace(source, generation=self._store.get(source).generation)
         self._store.check_writable(target)
-        return _Progress(pinned, target, parse_attributes(request.json()), bytes_per_call)
+        return _Rewrite(pinned, target, parse_attributes(request.json()), bytes_per_call)
 
-    def _resume(self, token: str, source: Target, target: Target) -> _Progress:
+    def _resume(self, token: str, source: ObjectRef, target: ObjectRef) -> _Rewrite:
         progress = self._tokens.get(token)
         if progress and (str(progress.source), str(progress.target)) == (str(source), str(target)):
             return progress

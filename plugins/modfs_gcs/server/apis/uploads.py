@@ -1,4 +1,4 @@
-"""Media, multipart and resumable uploads. All three publish through `Upload.publish`."""
+"""Media, multipart and resumable uploads. All three publish through `UploadRequest.publish`."""
 
 import re
 import secrets
@@ -10,7 +10,7 @@ from typing import Self
 from ..errors import ApiError
 from ..messages import Json, Request, Response, expect_string, parse_integer, parse_json
 from ..storage.content import Content
-from ..storage.store import Attributes, Draft, Store, Target, check_hash
+from ..storage.store import Attributes, Draft, ObjectRef, Store, check_hash
 from .resources import object_resource, parse_attributes, parse_target
 
 CHUNK_MULTIPLE = 256 << 10
@@ -21,10 +21,10 @@ _CONTENT_RANGE = re.compile(r"bytes (?:\*|(\d{1,19})-(\d{1,19}))/(?:\*|(\d{1,19}
 
 
 @dataclass(frozen=True)
-class Upload:
+class UploadRequest:
     """All that a client says about an object before it sends the bytes."""
 
-    target: Target
+    target: ObjectRef
     attributes: Attributes
     hashes: list[tuple[str, str]]
     wants_md5: bool
@@ -57,10 +57,10 @@ class Upload:
         return object_resource(store.put(self.target, draft), last_request.origin)
 
 
-class Session:
+class Resumable:
     """A resumable upload. Once it has ended, every request gets the answer that ended it."""
 
-    def __init__(self, store: Store, upload: Upload, total: int | None) -> None:
+    def __init__(self, store: Store, upload: UploadRequest, total: int | None) -> None:
         self._store = store
         self._upload = upload
         self._total = total
@@ -131,7 +131,7 @@ class Uploads:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[str, Resumable] = {}
 
     def insert(self, request: Request, bucket: str) -> Json | Response:
         if "upload_id" in request.query:  # Some clients POST their chunks.
@@ -146,7 +146,7 @@ class Uploads:
                 document, media_type, media = {}, request.headers["Content-Type"], request.body
             case other:
                 raise ApiError(400, f"uploadType is media, multipart or resumable, not {other!r}.")
-        upload = Upload.parse(request, bucket, document, media_type)
+        upload = UploadRequest.parse(request, bucket, document, media_type)
         return upload.publish(self._store, Content().extended(media), request)
 
     def resume(self, request: Request, bucket: str) -> Json | Response:
@@ -155,22 +155,22 @@ class Uploads:
     def cancel(self, request: Request, bucket: str) -> Json | Response:
         return self._session(request).cancel()
 
-    def open_session(self, request: Request) -> Session | None:
+    def open_session(self, request: Request) -> Resumable | None:
         """The unfinished upload that a request belongs to."""
         session = self._sessions.get(request.query.get("upload_id", ""))
         return session if session and session.is_open else None
 
     def _start(self, request: Request, bucket: str) -> Response:
         media_type = request.headers["X-Upload-Content-Type"]
-        upload = Upload.parse(request, bucket, request.json(), media_type)
+        upload = UploadRequest.parse(request, bucket, request.json(), media_type)
         self._store.check_writable(upload.target)
         total = parse_integer("The upload's size", request.headers["X-Upload-Content-Length"])
         upload_id = secrets.token_urlsafe()
-        self._sessions[upload_id] = Session(self._store, upload, total)
+        self._sessions[upload_id] = Resumable(self._store, upload, total)
         url = f"{request.origin}{request.path}?{request.query_string}&upload_id={upload_id}"
         return Response(200, {"Location": url, "X-GUploader-UploadID": upload_id})
 
-    def _session(self, request: Request) -> Session:
+    def _session(self, request: Request) -> Resumable:
         try:
             return self._sessions[request.query.get("upload_id", "")]
         except KeyError:

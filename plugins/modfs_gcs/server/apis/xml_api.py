@@ -10,8 +10,8 @@ from xml.etree import ElementTree
 from ..errors import ApiError
 from ..messages import Request, Response, parse_integer
 from ..storage.content import Content
-from ..storage.listing import MAX_PAGE_SIZE, Query
-from ..storage.store import Attributes, Draft, Object, Store, Target, check_hash
+from ..storage.listing import MAX_PAGE_SIZE, ListingQuery
+from ..storage.store import Attributes, Draft, Object, ObjectRef, Store, check_hash
 from .downloads import download
 from .resources import ATTRIBUTE_HEADERS, etag, page_token, parse_page_token, timestamp
 from .uploads import header_hashes
@@ -19,7 +19,7 @@ from .uploads import header_hashes
 
 @dataclass
 class _Multipart:
-    target: Target
+    target: ObjectRef
     attributes: Attributes
     parts: dict[int | None, Content] = field(default_factory=dict)
 
@@ -41,7 +41,7 @@ class XmlApi:
     def _answer(self, request: Request) -> Response:
         bucket, name = _split(request.path)
         generation = request.headers["x-goog-if-generation-match"]
-        target = Target(
+        target = ObjectRef(
             bucket, name, request.integer("generation"), parse_integer("A generation", generation)
         )
         if "uploadId" in request.query:
@@ -52,7 +52,7 @@ class XmlApi:
             case "GET" | "HEAD" if name:
                 return download(request, self._store.get(target))
             case "PUT" if source := request.headers["x-goog-copy-source"]:
-                copy = self._store.copy(Target(*_split(source)), target, {})
+                copy = self._store.copy(ObjectRef(*_split(source)), target, {})
                 return _stored(copy, _document("CopyObjectResult", {"ETag": etag(copy)}))
             case "PUT" if name:
                 draft = Draft(_content(request), _attributes(request))
@@ -69,7 +69,7 @@ class XmlApi:
         resume = parse_page_token(query.get("continuation-token", ""))
         page = self._store.list_objects(
             bucket,
-            Query(
+            ListingQuery(
                 prefix=query.get("prefix", ""),
                 delimiter=query.get("delimiter", ""),
                 start=max(f"{after}\0" if after else "", resume),
@@ -94,14 +94,14 @@ class XmlApi:
         }
         return _document("ListBucketResult", listing)
 
-    def _start_upload(self, request: Request, target: Target) -> Response:
+    def _start_upload(self, request: Request, target: ObjectRef) -> Response:
         self._store.check_writable(target)
         upload_id = secrets.token_hex()
         self._uploads[upload_id] = _Multipart(target, _attributes(request))
         fields = {"Bucket": target.bucket, "Key": target.name, "UploadId": upload_id}
         return _document("InitiateMultipartUploadResult", fields)
 
-    def _continue_upload(self, request: Request, target: Target) -> Response:
+    def _continue_upload(self, request: Request, target: ObjectRef) -> Response:
         upload_id = request.query["uploadId"]
         upload = self._uploads.get(upload_id)
         if upload is None or str(upload.target) != str(target):

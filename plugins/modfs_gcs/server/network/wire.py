@@ -14,7 +14,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from ..errors import ApiError
-from ..messages import Application, Break, Request, Response, parse_integer
+from ..messages import Application, Breakage, Request, Response, parse_integer
 from .buffers import BufferPool
 from .link import Link
 
@@ -144,7 +144,7 @@ class _Connection(BaseHTTPRequestHandler):
             for piece in self.server.link.paced(_body_to_send(response)):
                 self.connection.sendall(piece)
 
-    def _break(self, failure: Break) -> None:
+    def _break(self, failure: Breakage) -> None:
         self.close_connection = True
         if failure.how == "stall":
             self.connection.settimeout(self.server.link.stall)

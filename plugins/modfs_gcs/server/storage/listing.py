@@ -11,7 +11,7 @@ MAX_PAGE_SIZE = 1000
 
 
 @dataclass(frozen=True)
-class Query:
+class ListingQuery:
     """Names that begin with `prefix`, from `start` up to but excluding `end`."""
 
     prefix: str
@@ -30,7 +30,7 @@ class Page(Generic[T]):
     next_start: str | None = None
 
 
-def select(names: Sequence[str], entries: Mapping[str, T], query: Query) -> Page[T]:
+def select(names: Sequence[str], entries: Mapping[str, T], query: ListingQuery) -> Page[T]:
     """One page. Code points sort as their UTF-8 does, so `names` is in the service's order.
 
     A name without an entry is a folder, which shows only as a prefix.
@@ -58,7 +58,7 @@ def select(names: Sequence[str], entries: Mapping[str, T], query: Query) -> Page
     return page
 
 
-def _folder_of(name: str, query: Query) -> str:
+def _folder_of(name: str, query: ListingQuery) -> str:
     """The prefix that stands for `name` in the listing, or "" if it stands for itself."""
     cut = name.find(query.delimiter, len(query.prefix)) if query.delimiter else -1
     return name[: cut + len(query.delimiter)] if cut >= 0 else ""

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import ApiError
 from .content import Content
-from .listing import Page, Query, select
+from .listing import ListingQuery, Page, select
 
 Attributes = Mapping[str, Any]
 """An object's writable metadata, under the API's names: `contentType`, `metadata` and so on."""
@@ -44,7 +44,7 @@ class Object:
 
 
 @dataclass(frozen=True)
-class Target:
+class ObjectRef:
     """An object's name, and what a request demands of the object now under it."""
 
     bucket: str
@@ -84,7 +84,7 @@ class Folder:
 
 
 @dataclass(frozen=True)
-class Settings:
+class BucketSettings:
     private: bool = False
     requester_pays: bool = False
     hierarchical: bool = False
@@ -92,10 +92,10 @@ class Settings:
 
 
 @dataclass
-class Bucket:
+class StoredBucket:
     name: str
     created: int
-    settings: Settings
+    settings: BucketSettings
     folders: dict[str, Folder] = field(default_factory=dict)
     objects: dict[str, Object] = field(default_factory=dict)
     sorted_names: list[str] = field(default_factory=list)
@@ -120,10 +120,10 @@ class Bucket:
 class Store:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._buckets: dict[str, Bucket] = {}
+        self._buckets: dict[str, StoredBucket] = {}
         self._last_tick = 0
 
-    def create_bucket(self, name: str, settings: Settings) -> Bucket:
+    def create_bucket(self, name: str, settings: BucketSettings) -> StoredBucket:
         if not _BUCKET_NAME.fullmatch(name):
             raise ApiError(
                 400,
@@ -133,22 +133,22 @@ class Store:
         with self._lock:
             if name in self._buckets:
                 raise ApiError(409, f"The bucket {name} already exists.")
-            bucket = self._buckets[name] = Bucket(name, self._tick(), settings)
+            bucket = self._buckets[name] = StoredBucket(name, self._tick(), settings)
             return bucket
 
-    def bucket(self, name: str) -> Bucket:
+    def bucket(self, name: str) -> StoredBucket:
         try:
             return self._buckets[name]
         except KeyError:
             # The service's own words: clients tell a missing bucket from a missing object by them.
             raise ApiError(404, "The specified bucket does not exist.") from None
 
-    def settings(self, name: str) -> Settings:
+    def settings(self, name: str) -> BucketSettings:
         """A missing bucket restricts nothing, so that a call reaches the API and gets its 404."""
         bucket = self._buckets.get(name)
-        return bucket.settings if bucket else Settings()
+        return bucket.settings if bucket else BucketSettings()
 
-    def list_buckets(self, query: Query) -> Page[Bucket]:
+    def list_buckets(self, query: ListingQuery) -> Page[StoredBucket]:
         with self._lock:
             return select(sorted(self._buckets), self._buckets, query)
 
@@ -158,7 +158,7 @@ class Store:
                 raise ApiError(409, f"The bucket {name} is not empty.")
             del self._buckets[name]
 
-    def list_objects(self, bucket_name: str, query: Query) -> Page[Object]:
+    def list_objects(self, bucket_name: str, query: ListingQuery) -> Page[Object]:
         with self._lock:
             bucket = self.bucket(bucket_name)
             names = bucket.sorted_names
@@ -171,7 +171,7 @@ class Store:
             return folder
         raise ApiError(404, f"No such folder: {bucket_name}/{name}")
 
-    def list_folders(self, bucket_name: str, query: Query) -> Page[Folder]:
+    def list_folders(self, bucket_name: str, query: ListingQuery) -> Page[Folder]:
         with self._lock:
             folders = self._hierarchical(bucket_name).folders
             return select(sorted(folders), folders, query)
@@ -191,13 +191,13 @@ class Store:
     def delete_folder(self, bucket_name: str, name: str) -> None:
         with self._lock:
             self.folder(bucket_name, name)
-            inside = Query(name, start="", page_size=1, delimiter="/", include_folders=True)
+            inside = ListingQuery(name, start="", page_size=1, delimiter="/", include_folders=True)
             page = self.list_objects(bucket_name, inside)
             if page.items or page.prefixes:
                 raise ApiError(409, f"The folder {name} is not empty.")
             del self.bucket(bucket_name).folders[name]
 
-    def get(self, target: Target) -> Object:
+    def get(self, target: ObjectRef) -> Object:
         with self._lock:
             live = self.bucket(target.bucket).objects.get(target.name)
         if live is None or target.generation not in (None, live.generation):
@@ -205,12 +205,12 @@ class Store:
         target.check(live)
         return live
 
-    def check_writable(self, target: Target) -> None:
+    def check_writable(self, target: ObjectRef) -> None:
         _check_object_name(target.name)
         with self._lock:
             target.check(self.bucket(target.bucket).objects.get(target.name))
 
-    def put(self, target: Target, draft: Draft) -> Object:
+    def put(self, target: ObjectRef, draft: Draft) -> Object:
         with self._lock:
             self.check_writable(target)
             bucket, now = self.bucket(target.bucket), self._tick()
@@ -221,7 +221,7 @@ class Store:
             bucket.add(item)
             return item
 
-    def update(self, target: Target, change: Callable[[Attributes], Attributes]) -> Object:
+    def update(self, target: ObjectRef, change: Callable[[Attributes], Attributes]) -> Object:
         with self._lock:
             old = self.get(target)
             draft = replace(old.draft, attributes=change(old.draft.attributes))
@@ -231,18 +231,18 @@ class Store:
             self.bucket(target.bucket).add(new)
             return new
 
-    def delete(self, target: Target) -> None:
+    def delete(self, target: ObjectRef) -> None:
         with self._lock:
             self.get(target)
             self.bucket(target.bucket).discard(target.name)
 
-    def copy(self, source: Target, target: Target, attributes: Attributes) -> Object:
+    def copy(self, source: ObjectRef, target: ObjectRef, attributes: Attributes) -> Object:
         """Copy an object, with `attributes` in place of its own if there are any."""
         with self._lock:
             draft = self.get(source).draft
             return self.put(target, replace(draft, attributes=attributes or draft.attributes))
 
-    def move(self, source: Target, target: Target) -> Object:
+    def move(self, source: ObjectRef, target: ObjectRef) -> Object:
         if source.name == target.name:
             raise ApiError(400, "The source and the destination of a move must differ.")
         with self._lock:
@@ -252,8 +252,8 @@ class Store:
 
     def compose(
         self,
-        sources: Sequence[Target],
-        target: Target,
+        sources: Sequence[ObjectRef],
+        target: ObjectRef,
         attributes: Attributes,
         *,
         crc32c: str | None,
@@ -274,7 +274,7 @@ class Store:
                     self.bucket(target.bucket).discard(name)
             return composed
 
-    def _hierarchical(self, name: str) -> Bucket:
+    def _hierarchical(self, name: str) -> StoredBucket:
         bucket = self.bucket(name)
         if not bucket.settings.hierarchical:
             raise ApiError(409, "The bucket does not support hierarchical namespace.")

@@ -29,7 +29,7 @@ from modfs.errors import (
 )
 from modfs.files.location import locate
 from modfs_conformance.checks.stores._content import MIB, noise
-from modfs_conformance.checks.stores._trees import LONG, brief, files_in, plant
+from modfs_conformance.checks.stores._trees import LONG, digest, files_in, write_files
 
 OLD, NEW = b"the old and longer content", b"new"
 TREE = {"a": b"1", "empty": b"", "run[1]/b": b"2", "run1/b": b"3", "run1/deep/c d": b"4"}
@@ -58,10 +58,10 @@ def test_copy_carries_every_byte(root: str, scratch: Path, direction: str) -> No
     here, there = _ends(direction, root, scratch)
     sizes = 0, COPY_BUFFER_SIZE - 1, COPY_BUFFER_SIZE, COPY_BUFFER_SIZE + 1, LONG
     files = {str(size): noise(size) for size in sizes}
-    plant(here, files)
+    write_files(here, files)
     for name in files:
         modfs.copy(f"{here}/{name}", f"{there}/{name}")
-    expected = {name: brief(data) for name, data in files.items()}
+    expected = {name: digest(data) for name, data in files.items()}
     assert files_in(there) == expected
     assert files_in(here) == expected
 
@@ -70,8 +70,8 @@ def test_copy_carries_every_byte(root: str, scratch: Path, direction: str) -> No
 def test_copy_leaves_no_old_tail(root: str, scratch: Path, direction: str) -> None:
     """A short file copied over a long one replaces all of it."""
     here, there = _ends(direction, root, scratch)
-    plant(here, {"short": NEW, "empty": b""})
-    plant(there, {"short": OLD, "empty": OLD})
+    write_files(here, {"short": NEW, "empty": b""})
+    write_files(there, {"short": OLD, "empty": OLD})
     for name in ("short", "empty"):
         modfs.copy(f"{here}/{name}", f"{there}/{name}", durable=True)
     assert files_in(there) == {"short": NEW, "empty": b""}
@@ -115,7 +115,7 @@ def test_copy_keeps_neither_mode_nor_mtime(root: str, scratch: Path) -> None:
 def test_only_the_named_file_is_taken(root: str, call: str) -> None:
     """The names in a copy, a rename or a move are neither patterns nor prefixes."""
     neighbours = {"run1/a.txt": b"1", "run[1]/a.txt.bak": b"2", "run1/b.txt": b"3"}
-    plant(root, {"run[1]/a.txt": NEW, **neighbours})
+    write_files(root, {"run[1]/a.txt": NEW, **neighbours})
     getattr(modfs, call)(f"{root}/run[1]/a.txt", f"{root}/run[1]/b.txt")
     source = {"run[1]/a.txt": NEW} if call == "copy" else {}
     assert files_in(root) == {"run[1]/b.txt": NEW, **source, **neighbours}
@@ -125,7 +125,7 @@ def test_only_the_named_file_is_taken(root: str, call: str) -> None:
 def test_onto_the_same_file_nothing_changes(root: str, scratch: Path, call: str) -> None:
     """Copying, renaming or moving a file onto itself, by any spelling or link, changes nothing."""
     uri = f"{root}/directory/file"
-    plant(root, {"directory/file": OLD})
+    write_files(root, {"directory/file": OLD})
     steps = "/directory", "directory/.", "directory/../directory"
     spellings = [uri, *(f"{root}/{step}/file" for step in steps)]
     location = locate(uri)
@@ -153,8 +153,8 @@ def test_cancelled_copy_leaves_old_or_new(root: str, scratch: Path, direction: s
     """An interrupted copy leaves its source, and its destination either as it was or whole."""
     here, there = _ends(direction, root, scratch)
     data = noise(LONG)
-    plant(here, {"file": data})
-    plant(there, {"file": OLD})
+    write_files(here, {"file": data})
+    write_files(there, {"file": OLD})
 
     def cancel(done: int, total: int) -> None:
         if done:
@@ -162,8 +162,8 @@ def test_cancelled_copy_leaves_old_or_new(root: str, scratch: Path, direction: s
 
     with pytest.raises(Cancelled):
         modfs.copy(f"{here}/file", f"{there}/file", progress=cancel)
-    assert files_in(here) == {"file": brief(data)}
-    assert files_in(there) in ({"file": OLD}, {"file": brief(data)})
+    assert files_in(here) == {"file": digest(data)}
+    assert files_in(there) in ({"file": OLD}, {"file": digest(data)})
 
 
 class _ShortReader(RandomAccessFile):
@@ -231,7 +231,7 @@ def test_copy_reads_in_pieces(root: str) -> None:
 
 def test_rename_replaces_the_destination(root: str) -> None:
     """After a rename the old name is gone, and the new one holds the source's bytes alone."""
-    plant(root, {"from/file": NEW, "to/file": OLD})
+    write_files(root, {"from/file": NEW, "to/file": OLD})
     modfs.rename(f"{root}/from/file", f"{root}/to/file")
     assert files_in(root) == {"to/file": NEW}
     assert not modfs.exists(f"{root}/from/file")
@@ -251,15 +251,15 @@ def test_rename_across_filesystems_points_to_move(root: str) -> None:
 def test_move_takes_a_file(root: str, scratch: Path, direction: str) -> None:
     """A moved file replaces its destination, and its source is gone."""
     here, there = _ends(direction, root, scratch)
-    plant(here, {"file": NEW})
-    plant(there, {"file": OLD})
+    write_files(here, {"file": NEW})
+    write_files(there, {"file": OLD})
     modfs.move(f"{here}/file", f"{there}/file")
     assert (files_in(here), files_in(there)) == ({}, {"file": NEW})
 
 
 def test_failed_move_keeps_its_source(root: str, scratch: Path) -> None:
     """A move deletes no source until all of it has been copied."""
-    plant(f"{root}/tree", TREE)
+    write_files(f"{root}/tree", TREE)
     (scratch / "tree/a").mkdir(parents=True)  # In the way of a file.
     with pytest.raises(IsADirectory):
         modfs.move(f"{root}/tree", scratch / "tree")
@@ -286,7 +286,7 @@ def test_tree_arrives_whole(root: str, scratch: Path, direction: str, call: str)
     here, there = _ends(direction, root, scratch)
     neighbours = {"step10/a": OLD, "step1.txt": OLD}
     source = {f"step1/{name}": data for name, data in TREE.items()}
-    plant(here, source | neighbours)
+    write_files(here, source | neighbours)
     modfs.mkdir(f"{here}/step1/data")
     getattr(modfs, call)(f"{here}/step1", f"{there}/tree")
     assert files_in(f"{there}/tree") == TREE
@@ -298,7 +298,7 @@ def test_tree_arrives_whole(root: str, scratch: Path, direction: str, call: str)
 @each_tree_call
 def test_tree_merges_into_a_directory(root: str, call: str) -> None:
     """A tree replaces the files of the same names in its destination, and leaves the others."""
-    plant(root, {"from/sub/both": NEW, "to/sub/both": OLD, "to/sub/own": OLD})
+    write_files(root, {"from/sub/both": NEW, "to/sub/both": OLD, "to/sub/own": OLD})
     getattr(modfs, call)(f"{root}/from", f"{root}/to")
     assert files_in(f"{root}/to") == {"sub/both": NEW, "sub/own": OLD}
 
@@ -307,7 +307,7 @@ def test_tree_merges_into_a_directory(root: str, call: str) -> None:
 def test_tree_does_not_go_into_itself(root: str, call: str) -> None:
     """A tree sent into itself is `InvalidArgument`; sent onto itself, it stays as it is."""
     files = {"tree/a": OLD, "tree/sub/b": NEW}
-    plant(root, files)
+    write_files(root, files)
     for inside in ("tree/new", "tree/sub", "tree/./sub/new"):
         with pytest.raises(InvalidArgument):
             getattr(modfs, call)(f"{root}/tree", f"{root}/{inside}")
@@ -321,8 +321,8 @@ def test_tree_does_not_go_into_itself(root: str, call: str) -> None:
 def test_index_is_copied_last(root: str, scratch: Path, direction: str) -> None:
     """An interrupted tree copy has not published `*.index.json` ahead of its neighbours."""
     here, there = _ends(direction, root, scratch)
-    plant(here, {"a.index.json": NEW, "shard": noise(LONG), "z.index.json": NEW})
-    plant(there, {"a.index.json": OLD})
+    write_files(here, {"a.index.json": NEW, "shard": noise(LONG), "z.index.json": NEW})
+    write_files(there, {"a.index.json": OLD})
 
     def cancel(done: int, total: int) -> None:
         if done > 2 * len(NEW):
@@ -336,7 +336,7 @@ def test_index_is_copied_last(root: str, scratch: Path, direction: str) -> None:
 
 def test_tree_copy_follows_only_links_to_files(root: str, scratch: Path) -> None:
     """A link to a file is copied as that file; any other is an error, and holds back the index."""
-    plant(str(scratch), {"outside/file": OLD, "tree/plain": NEW, "tree/a.index.json": NEW})
+    write_files(str(scratch), {"outside/file": OLD, "tree/plain": NEW, "tree/a.index.json": NEW})
     (scratch / "tree/to-file").symlink_to(scratch / "outside/file")
     (scratch / "tree/to-directory").symlink_to(scratch / "outside")
     (scratch / "tree/to-nothing").symlink_to(scratch / "missing")

@@ -15,7 +15,7 @@ from modfs.errors import AlreadyExists, DataLoss, Unimplemented
 from modfs.files.copying.order import INDEX_NAME
 from modfs.files.location import locate
 from modfs_conformance.checks.stores._racing import watched
-from modfs_conformance.checks.stores._trees import brief, files_in
+from modfs_conformance.checks.stores._trees import digest, files_in
 from modfs_conformance.checks.stores.rules.stat_cache import caching
 from modfs_conformance.children import elsewhere
 from modfs_conformance.declare import lacks, needs
@@ -33,7 +33,7 @@ def _state(step: int) -> dict[str, Any]:
 def _plain(state: Any) -> Any:
     """Describe a state in a form that `==` compares bit for bit."""
     if isinstance(state, np.ndarray):
-        return str(state.dtype), state.shape, brief(state.tobytes())
+        return str(state.dtype), state.shape, digest(state.tobytes())
     if isinstance(state, dict):
         return {key: _plain(value) for key, value in state.items()}
     if isinstance(state, list | tuple):

@@ -15,7 +15,7 @@ from modfs import Capability
 from modfs.errors import Changed, FailedPrecondition
 from modfs_conformance.checks.stores._content import noise
 from modfs_conformance.checks.stores._racing import MEETING_TIMEOUT, try_to_create
-from modfs_conformance.checks.stores._trees import LONG, brief, files_in, plant
+from modfs_conformance.checks.stores._trees import LONG, digest, files_in, write_files
 from modfs_conformance.children import Child, die, elsewhere
 from modfs_conformance.declare import lacks, needs
 
@@ -25,7 +25,7 @@ RACERS, RACES = 3, 8
 
 def _read_then_change(root: str) -> dict[str, bytes | str]:
     seen = files_in(root)
-    plant(root, {"replaced": NEW, "added": NEW})
+    write_files(root, {"replaced": NEW, "added": NEW})
     modfs.remove(f"{root}/removed")
     return seen
 
@@ -35,7 +35,7 @@ def _read_then_change(root: str) -> dict[str, bytes | str]:
 def test_processes_see_each_others_commits(root: str) -> None:
     """What one process committed another lists and reads at once, whatever it had seen before."""
     files = {"replaced": OLD, "removed": OLD}
-    plant(root, files)
+    write_files(root, files)
     assert files_in(root) == files
     assert modfs.stat(f"{root}/replaced").size == len(OLD)
     assert not modfs.exists(f"{root}/added")
@@ -99,11 +99,11 @@ def _die_writing(root: str) -> None:
 def test_killed_writer_publishes_nothing(root: str) -> None:
     """A killed writer leaves what it had committed, and nothing that shows or gets in the way."""
     top = f"{root}/directory"
-    plant(top, {"old": OLD})
+    write_files(top, {"old": OLD})
     with pytest.raises(ChildProcessError):
         elsewhere(_die_writing, top)
     assert files_in(top) == {"old": OLD, "committed": NEW}
-    plant(top, {"old": NEW, "new": NEW})
+    write_files(top, {"old": NEW, "new": NEW})
     assert files_in(top) == {"old": NEW, "new": NEW, "committed": NEW}
     modfs.rmtree(top)
     assert modfs.listdir(root) == []
@@ -128,11 +128,11 @@ def test_flushed_log_outlives_its_writer(root: str) -> None:
 @needs(Capability.FORK_SAFE)
 def test_parent_and_children_read_at_once(root: str) -> None:
     """After a fork, the parent and its children all read the right bytes, and nobody hangs."""
-    plant(root, {str(number): noise(LONG, number) for number in range(3)})
+    write_files(root, {str(number): noise(LONG, number) for number in range(3)})
     expected = files_in(root)
 
     def read(name: str) -> set[bytes | str]:
-        return {brief(modfs.read_bytes(f"{root}/{name}")) for _ in range(8)}
+        return {digest(modfs.read_bytes(f"{root}/{name}")) for _ in range(8)}
 
     with Child(read, "1", fork=True) as first, Child(read, "2", fork=True) as second:
         seen = {"0": read("0"), "1": first.result(), "2": second.result()}
@@ -165,11 +165,11 @@ def test_inherited_reader_goes_on(root: str) -> None:
 
         def read_rest() -> bytes | str:
             with file:
-                return brief(file.read())
+                return digest(file.read())
 
         with Child(read_rest, fork=True) as child:
-            assert child.result() == brief(data[10:])
-        assert read_rest() == brief(data[10:])
+            assert child.result() == digest(data[10:])
+        assert read_rest() == digest(data[10:])
 
 
 @needs(Capability.FORK_SAFE | Capability.PINNED_READ)
@@ -219,6 +219,6 @@ def test_child_leaves_its_parents_writer_alone(root: str, ending: str) -> None:
         assert child.result(), "the child's write was not refused"
     with files[0] as file:
         if Capability.ATOMIC_REPLACE in modfs.capabilities(root):
-            assert brief(modfs.read_bytes(f"{root}/file")) == OLD
+            assert digest(modfs.read_bytes(f"{root}/file")) == OLD
         file.write(data[LONG:])
-    assert files_in(root) == {"file": brief(data)}
+    assert files_in(root) == {"file": digest(data)}

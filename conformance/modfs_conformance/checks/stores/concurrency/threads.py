@@ -19,7 +19,7 @@ from modfs_conformance.checks.stores._racing import (
     try_to_create,
     watched,
 )
-from modfs_conformance.checks.stores._trees import LONG, brief, files_in
+from modfs_conformance.checks.stores._trees import LONG, digest, files_in
 from modfs_conformance.declare import needs
 
 THREADS = 4
@@ -58,7 +58,7 @@ def test_threads_keep_to_their_own_files(root: str) -> None:
         assert modfs.stat(uri).size == LONG
 
     at_once(THREADS, work)
-    assert files_in(root) == {str(number): brief(noise(LONG, number)) for number in range(THREADS)}
+    assert files_in(root) == {str(number): digest(noise(LONG, number)) for number in range(THREADS)}
 
 
 def test_file_may_change_threads(root: str) -> None:
@@ -66,7 +66,7 @@ def test_file_may_change_threads(root: str) -> None:
     with modfs.open(f"{root}/file", "wb") as writer:
         at_once(1, lambda _: writer.write(noise(LONG)))
     reader = modfs.open(f"{root}/file", "rb")
-    assert at_once(1, lambda _: brief(reader.read())) == [brief(noise(LONG))]
+    assert at_once(1, lambda _: digest(reader.read())) == [digest(noise(LONG))]
     at_once(1, lambda _: reader.close())
 
 
@@ -76,7 +76,7 @@ def test_file_may_change_threads(root: str) -> None:
 def test_readers_never_see_part_of_a_replacement(root: str, call: str) -> None:
     """While a file is replaced, a reader finds the old content or the new, and always a file."""
     uri, versions = f"{root}/file", [noise(LONG, number) for number in range(4)]
-    whole = [brief(data) for data in versions]
+    whole = [digest(data) for data in versions]
     modfs.write_bytes(uri, versions[0])
 
     def replace() -> None:
@@ -91,10 +91,10 @@ def test_readers_never_see_part_of_a_replacement(root: str, call: str) -> None:
 
     def read() -> None:
         with suppress(Changed):
-            assert brief(modfs.read_bytes(uri)) in whole
+            assert digest(modfs.read_bytes(uri)) in whole
 
     watched(replace, read)
-    assert brief(modfs.read_bytes(uri)) == whole[-1]
+    assert digest(modfs.read_bytes(uri)) == whole[-1]
 
 
 @needs(Capability.ATOMIC_REPLACE)
@@ -108,7 +108,7 @@ def test_racing_writers_leave_one_whole_file(root: str) -> None:
             modfs.write_bytes(f"{root}/file", versions[number])
 
     at_once(THREADS, write)
-    assert files_in(root) in [{"file": brief(data)} for data in versions]
+    assert files_in(root) in [{"file": digest(data)} for data in versions]
 
 
 @needs(Capability.ATOMIC_RENAME)

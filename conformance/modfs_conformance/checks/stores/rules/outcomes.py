@@ -32,26 +32,26 @@ SITUATIONS = {
     "file": "file",
 }
 
-Outcome = type[Error] | None
+Raised = type[Error] | None
 
 
-class Either(NamedTuple):
+class ByDirectoryKind(NamedTuple):
     """An outcome that depends on `IMPLICIT_DIRECTORIES`."""
 
-    real: Outcome
-    implicit: Outcome
+    real: Raised
+    implicit: Raised
 
 
-_NO_PARENT = Either(NotFound, OK)
-_FILE_PARENT = Either(NotADirectory, OK)
-_BELOW_FILE = Either(NotADirectory, NotFound)
-_ON_DIRECTORY = Either(IsADirectory, OK)
+_NO_PARENT = ByDirectoryKind(NotFound, OK)
+_FILE_PARENT = ByDirectoryKind(NotADirectory, OK)
+_BELOW_FILE = ByDirectoryKind(NotADirectory, NotFound)
+_ON_DIRECTORY = ByDirectoryKind(IsADirectory, OK)
 _READ = NotFound, NotFound, _BELOW_FILE, IsADirectory, IsADirectory, OK
 _WRITE = OK, _NO_PARENT, _FILE_PARENT, _ON_DIRECTORY, _ON_DIRECTORY
 _ANY = NotFound, NotFound, _BELOW_FILE, OK, OK, OK
 
 # For each call, its outcome in each of the situations.
-TABLE: dict[str, tuple[Outcome | Either, ...]] = {
+TABLE: dict[str, tuple[Raised | ByDirectoryKind, ...]] = {
     "read_bytes": _READ,
     "open": _READ,
     "map": _READ,
@@ -85,11 +85,11 @@ def _plant(root: str) -> dict[str, bytes]:
     return {"file": OLD, "full/inner": OLD}
 
 
-def _expected(root: str, call: str, situation: str) -> Outcome:
+def _expected(root: str, call: str, situation: str) -> Raised:
     if _NEEDS.get(call, Capability.WRITE) not in modfs.capabilities(root):
         return Unimplemented
     outcome = TABLE[call][list(SITUATIONS).index(situation)]
-    if isinstance(outcome, Either):
+    if isinstance(outcome, ByDirectoryKind):
         return outcome.implicit if is_flat(root) else outcome.real
     return outcome
 

@@ -14,7 +14,7 @@ from modfs.abi import WriteMode, WriteOptions
 from modfs.errors import NotFound
 from modfs.files.location import locate
 from modfs.registry import options
-from modfs_conformance.checks.stores._trees import plant
+from modfs_conformance.checks.stores._trees import write_files
 from modfs_conformance.declare import needs
 
 OLD, NEW = b"old", b"new and longer"
@@ -72,7 +72,7 @@ def test_own_change_shows_at_once(root: str, change: str) -> None:
     """`stat` shows this process's own changes at once, whatever was cached."""
     apply, size = _CHANGES[change]
     with caching(root):
-        plant(root, {"dir/file": OLD, "new/file": NEW})
+        write_files(root, {"dir/file": OLD, "new/file": NEW})
         assert _size(f"{root}/dir/file") == len(OLD)
         apply(root)
         assert _size(f"{root}/dir/file") == size
@@ -93,7 +93,7 @@ def test_own_flush_shows_at_once(root: str) -> None:
 def test_vanished_directory_shows_at_once(root: str) -> None:
     """A directory that this process removed or, in a flat store, emptied is gone at once."""
     with caching(root):
-        plant(root, {"dir/file": OLD})
+        write_files(root, {"dir/file": OLD})
         assert modfs.is_dir(f"{root}/dir")
         modfs.remove(f"{root}/dir/file")
         if Capability.IMPLICIT_DIRECTORIES not in modfs.capabilities(root):
@@ -147,7 +147,7 @@ def test_age_of_zero_turns_the_cache_off(root: str) -> None:
 def test_cache_is_bounded_by_entries(root: str) -> None:
     """The cache remembers no more than `stat_cache_max_entries` files."""
     with caching(root, max_entries=2):
-        plant(root, {"a": OLD, "b": OLD})
+        write_files(root, {"a": OLD, "b": OLD})
         _make_stale(f"{root}/file")
         assert (_size(f"{root}/a"), _size(f"{root}/b")) == (len(OLD), len(OLD))
         assert _size(f"{root}/file") == len(NEW)
