@@ -1,4 +1,8 @@
-"""The conformance suite: what every filesystem plugin must do."""
+"""The conformance suite: what every filesystem plugin must do.
+
+Run it with `modfs conformance`, or subclass `Suite` among your own tests. To make a filesystem
+fail in a test, see `modfs_conformance.faults`.
+"""
 
 from __future__ import annotations
 

@@ -3,7 +3,9 @@
     with faults.inject("gs://bucket", faults.Fail(at=3)) as calls:
         ...
 
-Calls are those of the plugin ABI, on the filesystem and on its files, counted from 1.
+Calls are those of the plugin ABI, on the filesystem and on its files, counted from 1. Those that
+are not counted, and never fail, are `normalize`, `flush_caches`, `tell` and the `close` of a reader
+or the filesystem.
 """
 
 from __future__ import annotations
@@ -27,7 +29,12 @@ _T = TypeVar("_T")
 
 
 class Call(NamedTuple):
-    """One call that reached a filesystem, or was meant to."""
+    """One call that reached a filesystem, or was meant to.
+
+    Attributes:
+        method: The name of the ABI's method, such as `stat` or `commit`.
+        path: The path that it was given, or its file's. For a rename, that is the source.
+    """
 
     method: str
     path: str
@@ -35,30 +42,47 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Fail:
-    """Raise `error` from call number `at`."""
+    """Raise an error from one call.
+
+    Args:
+        at: The call's number, from 1.
+        error: The class of error to raise.
+        after: Let the call take effect first, as when a reply is lost.
+        forever: Refuse every later call too. To the store, that is the death of its client.
+    """
 
     at: int
     error: type[Error] = Unavailable
     after: bool = False
-    """Let the call take effect first, as when a reply is lost."""
     forever: bool = False
-    """Refuse every later call too. To the store, that is the death of its client."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Die:
-    """Kill the process with SIGKILL at call number `at`."""
+    """Kill this process with SIGKILL at one call.
+
+    Args:
+        at: The call's number, from 1.
+        after: Let the call take effect first.
+    """
 
     at: int
     after: bool = False
-    """Let the call take effect first."""
 
 
 @contextmanager
 def inject(uri: URILike, fault: Fail | Die | None = None) -> Iterator[list[Call]]:
     """Wrap the filesystem that serves `uri`, for all threads, and yield the log of its calls.
 
-    With no fault, this only logs. Files that were opened before are not affected.
+    Files that were opened before the block are not affected.
+
+    Args:
+        uri: Any URI of the filesystem. All URIs with its scheme and authority are affected.
+        fault: What goes wrong, and at which call. With None, this only logs.
+
+    Raises:
+        InvalidArgument: The URI is malformed, or the fault's `at` is below 1.
+        Unimplemented: No plugin serves the scheme.
     """
     sound = locate(uri).mount
     faulty = FaultyFileSystem(sound.fs, fault)
@@ -71,7 +95,20 @@ def inject(uri: URILike, fault: Fail | Die | None = None) -> Iterator[list[Call]
 
 
 class FaultyFileSystem(FileSystem):
-    """Passes every call on to `inner`, logs it in `calls`, and injects one fault."""
+    """Passes every call on to `inner`, logs it in `calls`, and injects one fault.
+
+    Its methods mean what they do in `modfs.abi.FileSystem`. `inject` puts one behind a URI.
+
+    Args:
+        inner: The filesystem that does the work. This one declares its capabilities.
+        fault: What goes wrong, and at which call. With None, this only logs.
+
+    Attributes:
+        calls: The calls so far, in order, including those that failed.
+
+    Raises:
+        InvalidArgument: The fault's `at` is below 1.
+    """
 
     abi_version = 1
 

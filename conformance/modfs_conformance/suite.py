@@ -20,33 +20,42 @@ class Suite:
     """Subclass this and supply `root_uri`, and each check becomes one of your tests.
 
     The checks run in a worker process, which has the plugins, options and environment that this
-    one has once `root_uri` is set up.
+    one has once `root_uri` is set up. They work in a fresh directory below that root, which is
+    deleted afterwards. A check that does not apply to the store's capabilities is skipped.
+
+    Attributes:
+        seed: Chooses the random call sequences.
+        timeout: The seconds after which a check has hung, and fails.
     """
 
     seed: ClassVar[int] = 0
-    """Chooses the random call sequences."""
     timeout: ClassVar[float] = 60
-    """The seconds after which a check has hung."""
 
     @pytest.fixture(scope="class")
     @classmethod
     def root_uri(cls) -> str:
-        """The directory to work below. For a read-only plugin, a tree with files in it."""
+        """The directory to work below. For a read-only plugin, a tree with files in it.
+
+        Override this with a class-scoped fixture. Otherwise every test fails in its set-up.
+        """
         pytest.fail(f"{cls.__name__} must define the class-scoped fixture root_uri", pytrace=False)
 
     @pytest.fixture(scope="class")
     @classmethod
     def modfs_harness(cls, root_uri: str) -> Iterator[Harness]:
+        """Start the worker for `root_uri`. Fail if that root cannot be prepared or cleaned up."""
         with Harness(StoreTarget(root_uri, cls.seed), cls.timeout) as harness:
             _raise_for(harness.prepare())
             yield harness
             _raise_for(harness.clean_up())
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        """Make one case of `test_conforms` for each check. pytest calls this hook."""
         if metafunc.function is Suite.test_conforms:
             metafunc.parametrize("check", _all_checks(CHECKS), ids=_test_id)
 
     def test_conforms(self, modfs_harness: Harness, check: Check) -> None:
+        """Run one check in the worker. A failure gives the rule, the calls and what happened."""
         _raise_for(modfs_harness.run(check))
 
 

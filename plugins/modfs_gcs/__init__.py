@@ -1,4 +1,8 @@
-"""Google Cloud Storage, as `gs://bucket/name`."""
+"""Google Cloud Storage, as `gs://bucket/name`.
+
+`filesystem` implements the ABI with `reading` and `writing`, whose requests go through `client`.
+`server` is a local stand-in for the service.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ __all__ = ["modfs_filesystems"]
 
 @modfs.hookimpl
 def modfs_filesystems() -> Mapping[str, type[FileSystem]]:
+    """Offer the scheme `gs`. modfs calls this hook when the scheme is first used."""
     # Imported here so that the local server, a subpackage, runs without the client's libraries.
     from modfs_gcs.filesystem import GCSFileSystem
 

@@ -1,7 +1,7 @@
 """A local, in-memory Google Cloud Storage server, for trying and testing `gs://` offline.
 
-A request passes down through layers: `wire` speaks HTTP, `faults` breaks and logs, `access` checks
-permissions, `api` and `xml_api` speak the two APIs, and `store` holds the buckets.
+A request passes down through layers: `network` speaks HTTP, `faults` breaks and logs, `access`
+checks permissions, `apis` speaks JSON and XML, and `storage` holds the buckets.
 """
 
 from typing import TYPE_CHECKING

@@ -14,7 +14,16 @@ _UPLOAD_ID = re.compile(r"\b(upload_id|uploadId)=[^&]*")
 
 @dataclass(frozen=True)
 class LoggedRequest:
-    """One request. Sizes are of bodies, and `status` is None if the client was sent none."""
+    """One request, as the server saw it.
+
+    Attributes:
+        method: The HTTP method.
+        target: The path and query, with the ids of uploads masked.
+        status: The reply's status, or None if the client was sent none.
+        received: The bytes in the request's body.
+        sent: The bytes of the reply's body, including those that the client hung up on.
+        fault: The fault that it suffered, if any.
+    """
 
     method: str
     target: str
@@ -42,6 +51,7 @@ class Log:
         self._lock = threading.Lock()
 
     def add(self, request: Request, response: Response | None, fault: int | str | None) -> None:
+        """Log a request, with its reply and its fault. Only the server calls this."""
         record = LoggedRequest(
             request.method,
             _UPLOAD_ID.sub(r"\1=***", request.target),
@@ -56,6 +66,7 @@ class Log:
                 self._listener(record)
 
     def clear(self) -> None:
+        """Forget the requests so far."""
         with self._lock:
             self._records.clear()
 

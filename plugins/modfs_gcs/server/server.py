@@ -21,11 +21,28 @@ _SECONDS_TO_NOTICE_CLOSE = 0.02
 class Server:
     """Serves the GCS JSON API on 127.0.0.1, from its creation until `close`.
 
-    Port 0 takes a free port. Objects live in memory and go with the server.
+    It serves from background threads. Objects live in memory and go with the server. Leaving a
+    `with` block closes it.
 
-    `latency` is seconds added to each request, and `bandwidth` is bytes a second for each
-    connection. A share `fault_rate` of the requests suffer a fault drawn from `seed`. A stall
-    lasts `stall` seconds at most. `on_request` is called with each record that joins `requests`.
+    Args:
+        buckets: The names of the buckets to start with. `create_bucket` makes other sorts.
+        port: The port to listen on. 0 takes a free one.
+        latency: Seconds added to each request.
+        bandwidth: Bytes a second for each connection, both ways. None sets no limit.
+        fault_rate: The share of requests, from 0 to 1, that suffer a random fault. Those are
+            only faults that a correct client can survive.
+        seed: Chooses the random faults. The same seed and order of requests give the same ones.
+        stall: The most seconds for which a stall lasts.
+        on_request: Is called with each entry that joins `requests`, before the reply is sent.
+
+    Attributes:
+        requests: The last 100,000 requests, oldest first. It reads like a list, and has `clear`.
+
+    Raises:
+        TypeError: `buckets` is one string, and not a list of them.
+        ValueError: A bucket's name is invalid, or `latency`, `bandwidth`, `fault_rate` or `stall`
+            is out of range.
+        OSError: The port cannot be listened on, as when it is taken.
     """
 
     def __init__(
@@ -72,10 +89,17 @@ class Server:
         hierarchical: bool = False,
         limit_writes: bool = False,
     ) -> None:
-        """Add an empty bucket. A name that is invalid or taken is a `ValueError`.
+        """Add an empty bucket.
 
-        A private bucket serves only the accounts of `add_account`. With `limit_writes`, an object
-        cannot be replaced until it is a second old.
+        Args:
+            name: The bucket's name.
+            private: Serve only the accounts of `add_account`.
+            requester_pays: Refuse a request that names no project to bill.
+            hierarchical: Keep real folders, which outlive their objects.
+            limit_writes: Refuse, with 429, to replace an object until it is a second old.
+
+        Raises:
+            ValueError: The name is invalid or taken.
         """
         try:
             self._store.create_bucket(
@@ -87,8 +111,14 @@ class Server:
     def add_account(self, email: str, role: str) -> str:
         """Give an account a role on every private bucket, and return a bearer token for it.
 
-        `role` is "viewer", "objects", "user" or "admin". A key file with this `client_email`
-        gets more tokens if its `token_uri` is `/token` on this server.
+        Args:
+            email: The account. A key file with this `client_email` gets more tokens if its
+                `token_uri` is `/token` on this server.
+            role: "viewer" reads objects and folders. "objects" reads and writes objects, and
+                "user" folders too. "admin" also reads and deletes the bucket itself.
+
+        Raises:
+            ValueError: The role is none of those.
         """
         return self._access.add_account(email, role)
 
@@ -107,8 +137,19 @@ class Server:
     ) -> None:
         """Let `skip` requests that `fault` can apply to pass, and break the next `times`.
 
-        `fault` is 408, 429, a 5xx status, "reset", "stall", "cut", "flip", "partial", "expire",
-        "empty-page", "replace" or "lost-reply". `match` is a regex to search the target for.
+        A request suffers only the oldest rule that is due.
+
+        Args:
+            fault: A status to answer with: 408, 429 or 5xx. Or one of "reset", "stall", "cut",
+                "flip", "partial", "expire", "empty-page", "replace" and "lost-reply".
+            method: Count only the requests with this HTTP method.
+            match: Count only the requests in whose path and query this regex is found.
+            times: How many requests to break.
+            skip: How many requests to let pass first.
+
+        Raises:
+            ValueError: The fault is unknown, `times` is below 1, or `skip` is below 0.
+            re.error: `match` is not a regex.
         """
         self._faults.inject(fault, method, match, times, skip)
 
