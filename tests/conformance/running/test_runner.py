@@ -3,7 +3,8 @@ import pytest
 from modfs import Capability
 from modfs_conformance.results import Check, Outcome, Report, Result
 from modfs_conformance.running.runner import RunOptions, examine
-from modfs_conformance.store import StoreTarget
+from modfs_conformance.running.worker import list_checks
+from modfs_conformance.store import CHECKS, StoreTarget
 
 
 @pytest.fixture(scope="module")
@@ -71,3 +72,10 @@ ALL = ~Capability(0)
 def test_checkpoints_are_safe_only_when_declared_and_proven(declared, failed, complete, verdict):
     report = Report("/", "file", "", declared, [Result(failed, Outcome.FAILED)] if failed else [])
     assert StoreTarget("/", 0).verdict(report, complete).partition(":")[0] == verdict
+
+
+def test_the_folders_of_the_checks_do_not_show_in_their_order_or_selection():
+    areas = [check.area for check in list_checks(CHECKS)]
+    assert areas == sorted(areas)
+    selected = list_checks(CHECKS, "training or rules or concurrency or stores")
+    assert {check.area for check in selected} == {"training"}
