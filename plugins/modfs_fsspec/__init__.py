@@ -16,18 +16,18 @@ __all__ = ["modfs_fallback_filesystem", "modfs_filesystems", "register"]
 
 @modfs.hookimpl
 def modfs_filesystems() -> Mapping[str, type[FileSystem]]:
-    from modfs_fsspec.bridge.filesystem import Bridge
+    from modfs_fsspec.bridge.choice import ChosenBridge
 
-    return {"fsspec": Bridge}
+    return {"fsspec": ChosenBridge}
 
 
 @modfs.hookimpl(trylast=True)
 def modfs_fallback_filesystem(scheme: str) -> type[FileSystem] | None:
     from modfs_fsspec.bridge.backend import protocols, refuse_near_miss
-    from modfs_fsspec.bridge.filesystem import Bridge
+    from modfs_fsspec.bridge.choice import ChosenBridge
 
     if scheme in protocols():
-        return Bridge
+        return ChosenBridge
     refuse_near_miss(scheme)
     return None
 

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 
 import modfs
 from modfs.abi import FileSystem
+from modfs_posix.files import is_staging
 from modfs_posix.filesystem import PosixFileSystem
+from modfs_posix.system import file_stat
 
-__all__ = ["PosixFileSystem", "modfs_filesystems"]
+__all__ = ["PosixFileSystem", "file_stat", "is_staging", "modfs_filesystems"]
 
 
 @modfs.hookimpl

@@ -15,11 +15,19 @@ from modfs_posix import system
 from modfs_posix.system import MAX_TRANSFER, os_error, translated
 
 # Of fixed length, so that a name of the greatest length can be staged too.
-is_staging = re.compile(r"\.modfs-[0-9a-f]{16}\.tmp").fullmatch
-
+_STAGING_NAME = re.compile(r"\.modfs-[0-9a-f]{16}\.tmp")
 _WRITEBACK_SIZE = 8 << 20
 _KERNEL_COPY_SIZE = 32 << 20
 _APPEND_MEMORY = 8 << 20
+
+
+def is_staging(name: str) -> bool:
+    """Whether a name is of the form that unfinished files have, and that listings hide.
+
+    Args:
+        name: The last name of a path.
+    """
+    return _STAGING_NAME.fullmatch(name) is not None
 
 
 def staging_beside(path: str) -> str:

@@ -11,7 +11,6 @@ from contextlib import closing, suppress
 from typing import Any
 
 from modfs.abi import (
-    COPY_BUFFER_SIZE,
     Capability,
     Entry,
     FileStat,
@@ -36,6 +35,8 @@ from modfs_posix.files import (
     write_new,
 )
 from modfs_posix.system import file_stat, new_record, os_error, translated
+
+_SMALL_SIZE = 128 * 1024
 
 
 class PosixFileSystem(FileSystem):
@@ -96,7 +97,7 @@ class PosixFileSystem(FileSystem):
                     return file.read(length and min(length, size - offset))
                 # No size bounds the length, and `read` allocates all that it is asked for.
                 data = bytearray()
-                while block := file.read(min(length - len(data), COPY_BUFFER_SIZE)):
+                while block := file.read(min(length - len(data), _SMALL_SIZE)):
                     data += block
                 return bytes(data)
         return super().read_bytes(path, offset, length)  # On NFS, replacing a file ends its reads.
@@ -163,7 +164,7 @@ class PosixFileSystem(FileSystem):
         everything in a subclass, which may open files differently.
         """
         size = options.size_hint
-        if not size or not 0 < size <= COPY_BUFFER_SIZE or type(self) is not PosixFileSystem:
+        if not size or not 0 < size <= _SMALL_SIZE or type(self) is not PosixFileSystem:
             return False
         if options.durable or options.mode is not WriteMode.REPLACE or not _is_unused(path):
             return False

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import glob
 import os
-import pkgutil
 import posixpath
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -36,37 +35,21 @@ from modfs.errors import (
     NotFound,
     Unimplemented,
 )
-from modfs_fsspec.bridge.backend import Backend, Options, class_for, protocol_of
+from modfs_fsspec.bridge.backend import Backend, Options, protocol_of
 from modfs_fsspec.bridge.readers import RangeReader
 
-# By exact class: what is true of a back end need not be true of one derived from it.
-_SPECIALISTS = {
-    "fsspec.implementations.http.HTTPFileSystem": "modfs_fsspec.bridge.web:WebBridge",
-    "fsspec.implementations.local.LocalFileSystem": "modfs_fsspec.bridge.local:LocalBridge",
-    "fsspec.implementations.memory.MemoryFileSystem": "modfs_fsspec.bridge.memory:MemoryBridge",
-    "s3fs.core.S3FileSystem": "modfs_fsspec.bridge.s3:S3Bridge",
-}
 _FLAT_PROTOCOLS = {"abfs", "az", "gcs", "gs", "hf", "lakefs", "oci", "oss", "tos"}
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "created")
 _VERSION_FIELDS = ("generation", "ETag", "etag", "blob_id")
 
 
 class Bridge(FileSystem):
-    """Any back end. Making one for a back end that is known better gives its specialist instead."""
+    """Any back end. One that is known better has a specialist, which `ChosenBridge` picks."""
 
     abi_version = 1
     Options = Options
     # The most that any back end has. Each instance narrows it.
     capabilities = ~(Capability.APPEND | Capability.MEMORY_MAP | Capability.ATOMIC_RENAME)
-
-    def __new__(cls, scheme: str, authority: str, options: Any) -> Any:
-        backend = class_for(scheme)
-        name = _SPECIALISTS.get(f"{backend.__module__}.{backend.__name__}")
-        # Python initializes the result only if it is a Bridge.
-        chosen = pkgutil.resolve_name(name) if name else cls
-        if issubclass(chosen, cls):
-            return object.__new__(chosen)
-        return chosen(scheme, authority, options)
 
     def __init__(self, scheme: str, authority: str, options: Any) -> None:
         super().__init__(scheme, authority, options)

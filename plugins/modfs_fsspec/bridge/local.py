@@ -1,30 +1,20 @@
 """fsspec's local back end.
 
-It writes in place and cannot sync, so files are staged and published in the way of `file://`, and
-under the same hidden names: each scheme hides and sweeps what the other's killed writers left.
+It writes in place and cannot sync, so files are written by the plugin of `file://`. Each scheme
+hides and sweeps what the other's killed writers left.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
-from modfs.abi import (
-    Capability,
-    Entry,
-    FileStat,
-    RandomAccessFile,
-    WritableFile,
-    WriteMode,
-    WriteOptions,
-)
-from modfs.errors import FailedPrecondition, InvalidArgument, NotADirectory
+from modfs.abi import Capability, Entry, FileStat, RandomAccessFile, WritableFile, WriteOptions
+from modfs.errors import FailedPrecondition, NotADirectory
 from modfs_fsspec.bridge.filesystem import Bridge
 from modfs_fsspec.bridge.readers import DescriptorReader
-from modfs_posix import PosixFileSystem, system
-from modfs_posix.files import destination, is_staging, is_stream, staging_beside
+from modfs_posix import PosixFileSystem, file_stat, is_staging
 
 
 class LocalBridge(Bridge):
@@ -67,22 +57,16 @@ class LocalBridge(Bridge):
 
     def open_read(self, path: str) -> RandomAccessFile:
         with self.at(path) as name:
-            if self.fs.info(name)["type"] == "other":  # Opening a pipe would wait for a writer.
-                raise FailedPrecondition("is not a regular file; use file://", self.uri(path))
+            self._refuse_stream(name)
             file = self.fs.open(name, "rb")
-            return DescriptorReader(system.file_stat(os.fstat(file.fileno())), file)
+            return DescriptorReader(file_stat(os.fstat(file.fileno())), file)
 
     def open_write(self, path: str, options: WriteOptions) -> WritableFile:
         with self.at(path) as name:
-            if is_staging(os.path.basename(name)):
-                raise InvalidArgument("names of this form are kept for unfinished files")
-            name, old = destination(name)
-            if old is not None:
-                if is_stream(old):
-                    raise FailedPrecondition("is not a regular file; use file://")
-                if options.mode is WriteMode.REPLACE or os.path.isdir(name):
-                    system.check_replaceable(name, old)
-            return _StagedWriter(self, name, old, options)
+            self._refuse_stream(name)
+            if self.fs.auto_mkdir:
+                self.fs.makedirs(os.path.dirname(name), exist_ok=True)
+        return self._disk.open_write(path, options)
 
     def create_dir(self, path: str) -> None:
         with self.at(path) as name:
@@ -109,45 +93,7 @@ class LocalBridge(Bridge):
     def sweep(self, path: str, min_age: float, dry_run: bool) -> Iterable[Entry]:
         return list(self._disk.sweep(path, min_age, dry_run))
 
-
-class _StagedWriter(WritableFile):
-    def __init__(
-        self, bridge: Bridge, name: str, old: os.stat_result | None, options: WriteOptions
-    ) -> None:
-        self._bridge = bridge
-        self._name = name
-        self._options = options
-        self._size = 0
-        self._staging = staging_beside(name)
-        # Written by its descriptor, so that a forked child has no buffer to flush.
-        self._file = bridge.fs.open(self._staging, "wb")
-        if old is not None:
-            with suppress(OSError):  # Some mounts have no modes.
-                os.fchmod(self._file.fileno(), old.st_mode & 0o777)
-
-    def write(self, data: memoryview) -> None:
-        with self._bridge.backend.translating():
-            system.write_all(self._file.fileno(), data)
-        self._size += len(data)
-
-    def tell(self) -> int:
-        return self._size
-
-    def commit(self) -> None:
-        with self._bridge.backend.translating():
-            if self._options.durable:
-                system.sync_file(self._file.fileno())
-            self._file.close()
-            # Not fsspec's mv, which copies when a rename fails.
-            if self._options.mode is WriteMode.CREATE:
-                system.rename_exclusively(self._staging, self._name)
-            else:
-                os.replace(self._staging, self._name)
-            if self._options.durable:
-                system.sync_path(os.path.dirname(self._name))
-
-    def abort(self) -> None:
-        with suppress(OSError):
-            self._file.close()
-        with self._bridge.backend.translating(), suppress(FileNotFoundError):
-            self._bridge.fs.rm_file(self._staging)
+    def _refuse_stream(self, name: str) -> None:
+        """Refuse a device or a pipe, whose opening may wait for its other end."""
+        if os.path.exists(name) and not (os.path.isfile(name) or os.path.isdir(name)):
+            raise FailedPrecondition("is not a regular file; use file://", self.uri(name))
