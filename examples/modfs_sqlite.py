@@ -36,6 +36,8 @@ ERRORS: dict[int, type[errors.Error]] = {
 
 
 class SQLiteFileSystem(ObjectStore):
+    """One database. The option `directory` says where its file is."""
+
     abi_version = 1
     # Not FORK_SAFE: SQLite's locks go wrong in the child of a process that has a database open.
     capabilities = (

@@ -1,4 +1,14 @@
-"""A pluggable filesystem with one tested contract for every storage scheme."""
+"""A pluggable filesystem with one tested contract for every storage scheme.
+
+A URI is `scheme://authority/path` or a local path, as a string or a path object. Errors are those
+of `modfs.errors`. Each function lists its own, and any that takes a URI may also raise these:
+
+    InvalidArgument: The URI is malformed, or the store cannot hold that name.
+    Unimplemented: No plugin serves the scheme, or the store lacks a capability that the call needs.
+    NotADirectory: A name on the way is a file, in a store with real directories.
+    FailedPrecondition: The plugin failed to load, or cannot go on after a fork.
+    PermissionDenied, Unavailable, ResourceExhausted, DataLoss, Internal: The store failed.
+"""
 
 from __future__ import annotations
 

@@ -11,6 +11,10 @@ Arguments are checked before they reach it: a path starts with `/` and has been 
 It reports failure with the classes in `modfs.errors`; any other exception becomes `Internal`.
 Every method of a `FileSystem` may be called from several threads at once.
 
+Under `Raises`, a method lists the errors that the contract requires of it. Any method may also
+report that the store refused or failed. Where a name on the way to a path is a file, a store with
+real directories raises `NotADirectory`.
+
 The ABI grows only by optional methods, capabilities, and record fields with defaults.
 """
 
@@ -136,7 +140,16 @@ class RandomAccessFile(ABC):
 
     @abstractmethod
     def read_into(self, offset: int, buffer: memoryview) -> int:
-        """Fill `buffer` from `offset` and return the count, which is short only at the end."""
+        """Fill `buffer` from `offset` and return the count, which is short only at the end.
+
+        Args:
+            offset: Where to start. At or past the end, the count is 0.
+            buffer: Flat, writable bytes.
+
+        Raises:
+            Changed: The version that was opened is gone.
+            Unavailable: The read broke off before the end, and could not be resumed.
+        """
 
     def close(self) -> None:  # noqa: B027
         """Release what the file holds."""
@@ -150,7 +163,11 @@ class WritableFile(ABC):
 
     @abstractmethod
     def write(self, data: memoryview) -> None:
-        """Take all of `data`, which is flat bytes, and keep no reference to it."""
+        """Take all of `data`, and keep no reference to it.
+
+        Args:
+            data: Flat bytes, which the caller may reuse once this returns.
+        """
 
     @abstractmethod
     def tell(self) -> int:
@@ -165,7 +182,12 @@ class WritableFile(ABC):
 
     @abstractmethod
     def commit(self) -> None:
-        """Publish the file. If this raises, `abort` is called next."""
+        """Publish the file. If this raises, `abort` is called next.
+
+        Raises:
+            AlreadyExists: The mode is `CREATE`, and another file took the name first.
+            Error: Any other error of `open_write`, if the store finds out only now.
+        """
 
     @abstractmethod
     def abort(self) -> None:
@@ -199,7 +221,17 @@ class WritableFile(ABC):
 def copy_rest(
     reader: RandomAccessFile, writer: WritableFile, progress: Callable[[int], None], uri: str
 ) -> None:
-    """The default copy loop: pass on what `writer` lacks of the file at `uri`, by 128 KiB."""
+    """The default copy loop: pass on what `writer` lacks of a file, by 128 KiB.
+
+    Args:
+        reader: The source. It stays open.
+        writer: The copy, which goes on from its `tell()`. It is neither committed nor aborted.
+        progress: Called with the size of each run of bytes.
+        uri: The source's URI, for errors.
+
+    Raises:
+        Changed: The source ended before the size that it had on opening.
+    """
     buffer = memoryview(bytearray(COPY_BUFFER_SIZE))
     offset, count = writer.tell(), len(buffer)
     while count == len(buffer):
@@ -217,7 +249,13 @@ class _NoOptions:
 
 
 class FileSystem(ABC):
-    """One store. There is one instance for each scheme, authority and process."""
+    """One store. There is one instance for each scheme, authority and process.
+
+    Args:
+        scheme: In lower case, without `://`.
+        authority: What stands between `://` and the path, such as a bucket. It may be empty.
+        options: An instance of the class's `Options`.
+    """
 
     abi_version: ClassVar[int]
     """The plugin writes the literal `1`: the version that it was written against."""
@@ -228,7 +266,7 @@ class FileSystem(ABC):
     stat_cache_max_age: ClassVar[float] = 0.0
     """The default for the option of this name, in seconds. Zero turns the cache off."""
     concurrency: int = 1
-    """How many transfers are worth running at once. Raise it where calls wait on a network."""
+    """How many transfers are worth running at once. Above 1, `is_remote` is true by default."""
 
     def __init__(self, scheme: str, authority: str, options: Any) -> None:
         self.scheme = scheme
@@ -251,67 +289,163 @@ class FileSystem(ABC):
         vars(self)["is_remote"] = value
 
     def uri(self, path: str) -> str:
-        """Return the URI of `path`, for use in errors."""
+        """Return the URI of `path`, for use in errors.
+
+        Args:
+            path: A path in this store, with its first slash.
+        """
         return f"{self.scheme}://{self.authority}{path}"
 
     # Required of every plugin.
 
     @abstractmethod
     def stat(self, path: str) -> FileStat:
-        """Describe a file or directory as it is now, following links."""
+        """Describe a file or directory as it is now, following links.
+
+        Args:
+            path: The file or directory. If it is both, as in a flat store, describe the file.
+
+        Raises:
+            NotFound: Nothing has that name.
+        """
 
     @abstractmethod
     def list_dir(self, path: str) -> Iterable[Entry]:
-        """List a directory, in any order."""
+        """List a directory, in any order.
+
+        Args:
+            path: The directory.
+
+        Raises:
+            NotFound: Nothing has that name.
+            NotADirectory: It is a file.
+        """
 
     @abstractmethod
     def open_read(self, path: str) -> RandomAccessFile:
-        """Open the latest version of a file."""
+        """Open the latest version of a file.
+
+        Args:
+            path: The file.
+
+        Raises:
+            NotFound: Nothing has that name.
+            IsADirectory: It is a directory.
+        """
 
     # Required with Capability.WRITE.
 
     def open_write(self, path: str, options: WriteOptions) -> WritableFile:
-        """Start a file that only `commit` publishes."""
+        """Start a file that only `commit` publishes.
+
+        Any of its errors may wait until `commit`.
+
+        Args:
+            path: The file.
+            options: Whether to replace a file that is there, and whether `commit` is durable.
+
+        Raises:
+            NotFound: Its directory is missing, in a store with real directories.
+            IsADirectory: It is a directory, in such a store.
+            AlreadyExists: The mode is `CREATE`, and the file exists.
+        """
         raise Unimplemented("this store cannot write files", self.uri(path))
 
     def create_dir(self, path: str) -> None:
-        """Make one directory."""
+        """Make one directory.
+
+        Args:
+            path: The directory.
+
+        Raises:
+            AlreadyExists: A file or a directory has that name.
+            NotFound: Its parent is missing, in a store with real directories.
+        """
         raise Unimplemented("this store cannot make directories", self.uri(path))
 
     def delete_file(self, path: str) -> None:
-        """Delete one file, or a link without its target."""
+        """Delete one file, or a link without its target.
+
+        Args:
+            path: The file.
+
+        Raises:
+            NotFound: Nothing has that name.
+            IsADirectory: It is a directory.
+        """
         raise Unimplemented("this store cannot delete files", self.uri(path))
 
     def delete_dir(self, path: str) -> None:
-        """Delete one empty directory."""
+        """Delete one empty directory.
+
+        Args:
+            path: The directory.
+
+        Raises:
+            NotFound: Nothing has that name.
+            NotADirectory: It is a file.
+            DirectoryNotEmpty: Something is in it.
+            FailedPrecondition: It is the root.
+        """
         raise Unimplemented("this store cannot delete directories", self.uri(path))
 
     # Optional, each behind its capability.
 
     def open_append(self, path: str) -> WritableFile:
-        """Start adding to a file, which `flush` or `commit` creates if it is missing."""
+        """Start adding to a file, which `flush` or `commit` creates if it is missing.
+
+        Args:
+            path: The file.
+
+        Raises:
+            NotFound: Its directory is missing, in a store with real directories.
+            IsADirectory: It is a directory, in such a store.
+        """
         raise Unimplemented("this store cannot append", self.uri(path))
 
     def open_region(self, path: str, copy_on_write: bool) -> memoryview:
-        """Map a whole file: read-only, or writable without effect on the store.
+        """Map a whole file. The mapping lives as long as its views do.
 
-        An empty file is `InvalidArgument`. The mapping lives as long as its views do.
+        Args:
+            path: The file.
+            copy_on_write: Make the view writable, without effect on the store. Otherwise it is
+                read-only.
+
+        Raises:
+            NotFound: Nothing has that name.
+            IsADirectory: It is a directory.
+            InvalidArgument: The file is empty.
         """
         raise Unimplemented("this store cannot map files", self.uri(path))
 
     # Optional, each with a default. An override may be faster, and never weaker.
 
     def normalize(self, path: str) -> str:
-        """Clean a path, or refuse one that the store cannot hold with `InvalidArgument`."""
+        """Return the clean form of a path. The default resolves `//`, `.` and `..`.
+
+        Args:
+            path: As the caller spelt it, with a first slash.
+
+        Raises:
+            InvalidArgument: The store cannot hold that name.
+        """
         return _uri.clean(path)
 
     def read_bytes(self, path: str, offset: int, length: int | None) -> bytes:
-        """Return `length` bytes from `offset`, or all the rest. Short only at the end.
+        """Return a range of the latest version of a file. Only its end makes the result short.
 
-        The caller has seen nothing yet, so a file that is replaced meanwhile is read again.
+        The caller has seen nothing yet, so a file that is replaced meanwhile is read again. An
+        override that meets `Changed` can fall back on this default.
+
+        Args:
+            path: The file.
+            offset: Where to start. At or past the end, the result is empty.
+            length: How many bytes to read. None takes all the rest.
 
         Raises:
-            Changed: It changed under each of 100 attempts.
+            NotFound: Nothing has that name.
+            IsADirectory: It is a directory.
+            Changed: The file changed during each of 100 attempts.
         """
         cause = came_short = None
         for _ in range(_READ_ATTEMPTS):
@@ -336,7 +470,20 @@ class FileSystem(ABC):
         options: WriteOptions,
         progress: Callable[[int], None],
     ) -> None:
-        """Copy a file of any filesystem to `path`, calling `progress` with each run's size."""
+        """Copy a file of any filesystem into this one. Only a whole copy is published.
+
+        Args:
+            source: The filesystem to read, which may be this one or another plugin's.
+            source_path: The file there.
+            path: The copy.
+            options: As for `open_write`.
+            progress: Call it with the size of each run of bytes that is copied. It may raise, to
+                cancel.
+
+        Raises:
+            Changed: The source shrank, or the version that was being read is gone.
+            Error: Those of `open_read` for the source, and of `open_write` for the copy.
+        """
         with (
             closing(source.open_read(source_path)) as reader,
             self.open_write(path, options._replace(size_hint=reader.stat.size)) as writer,
@@ -344,20 +491,44 @@ class FileSystem(ABC):
             copy_rest(reader, writer, progress, source.uri(source_path))
 
     def rename(self, source_path: str, path: str, durable: bool) -> None:
-        """Give one file a new name, replacing any file there. The two are not the same file."""
+        """Give one file a new name, replacing any file there. The two are not the same file.
+
+        Args:
+            source_path: The file.
+            path: Its new name.
+            durable: Once this returns, the new name survives a power loss.
+
+        Raises:
+            Error: Those of `open_read` for the old name, and of `open_write` for the new one.
+        """
         # Always durable, since the only other copy goes next.
         options = WriteOptions(WriteMode.REPLACE, durable=True)
         self.copy_from(self, source_path, path, options, lambda count: None)
         self.delete_file(source_path)
 
     def rename_dir(self, source_path: str, path: str, durable: bool) -> None:
-        """Give a directory an unused name in one step. On `Unimplemented`, `move` copies it."""
+        """Give a directory an unused name in one step.
+
+        Args:
+            source_path: The directory.
+            path: Its new name, which is not inside it.
+            durable: Once this returns, the new name survives a power loss.
+
+        Raises:
+            Unimplemented: The store cannot, which is the default. Then `modfs.move` copies it.
+        """
         raise Unimplemented("this store cannot rename directories", self.uri(source_path))
 
     def create_dirs(self, path: str, durable: bool) -> None:
         """Make a directory and its missing parents. It may exist already.
 
-        A store whose `create_dir` does not survive a power loss overrides this to honour `durable`.
+        Args:
+            path: The directory.
+            durable: Once this returns, they survive a power loss. If those that `create_dir` makes
+                do not, override this method.
+
+        Raises:
+            NotADirectory: A file has that name.
         """
         try:
             try:
@@ -372,7 +543,15 @@ class FileSystem(ABC):
                 raise NotADirectory("a file has that name", self.uri(path)) from None
 
     def list_tree(self, path: str) -> Iterable[Entry]:
-        """List all below a directory, in any order, with names such as `a/b`. Enter no link."""
+        """List all below a directory, in any order, with names such as `a/b`. Enter no link.
+
+        Args:
+            path: The directory.
+
+        Raises:
+            NotFound: Nothing has that name.
+            NotADirectory: It is a file.
+        """
         pending = [""]
         while pending:
             prefix = pending.pop()
@@ -390,7 +569,13 @@ class FileSystem(ABC):
     def delete_tree(self, path: str) -> None:
         """Delete a file or a whole directory, following no link. A root is emptied and stays.
 
-        Delete all that can be deleted, then raise an error that counts what is left.
+        Args:
+            path: The file or directory. If it is both, as in a flat store, delete both.
+
+        Raises:
+            NotFound: Nothing has that name.
+            Error: Something is left, after all that could be deleted was. `partly_deleted` makes
+                this error.
         """
         failures: list[tuple[Error, bool]] = []
 
@@ -422,7 +607,14 @@ class FileSystem(ABC):
             )
 
     def partly_deleted(self, path: str, files: int, directories: int, first: Error) -> Error:
-        """Return the error with which `delete_tree` reports what it left, and the first reason."""
+        """Return the error with which `delete_tree` reports what it left.
+
+        Args:
+            path: What `delete_tree` was given.
+            files: How many files are left.
+            directories: How many directories are left.
+            first: The first failure. The result is of its class, and has it as its cause.
+        """
         counts = (
             f"{files} {'file' if files == 1 else 'files'} and "
             f"{directories} {'directory' if directories == 1 else 'directories'}"
@@ -434,7 +626,10 @@ class FileSystem(ABC):
     def sweep(self, path: str, min_age: float, dry_run: bool) -> Iterable[Entry]:
         """Delete and list the staging that killed writers left in one directory.
 
-        Take only what was last touched `min_age` seconds ago or more. A dry run only lists.
+        Args:
+            path: The directory. Those below it are left alone.
+            min_age: Take only what was last touched this many seconds ago, or more.
+            dry_run: Only list it.
         """
         return ()
 

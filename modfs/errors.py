@@ -50,7 +50,14 @@ class Code(enum.StrEnum):
 
 
 class Error(Exception):
-    """The base of every modfs error: `message` says what failed and why, and `uri` where."""
+    """The base of every modfs error. It pickles whole.
+
+    Its class has a `code`. It also has the `errno`, `strerror` and `filename` of an `OSError`.
+
+    Args:
+        message: What failed, and why.
+        uri: Where. If a plugin leaves it out, modfs puts in the URI that the caller gave.
+    """
 
     code: ClassVar[Code] = Code.INTERNAL
     _default_errno: ClassVar[int] = _errno.EIO
@@ -133,7 +140,13 @@ class Changed(FailedPrecondition):
 
 
 class OutOfRange(Error, EOFError):
-    """A read went past the end of a file. `data` holds the bytes that were there."""
+    """A read went past the end of a file.
+
+    Args:
+        message: What failed, and why.
+        uri: Where.
+        data: The bytes that were there.
+    """
 
     code = Code.OUT_OF_RANGE
     _default_errno = _errno.ERANGE
@@ -218,7 +231,12 @@ _BY_ERRNO = {number: kind for kind, numbers in _ERRNOS.items() for number in num
 
 
 def from_os_error(error: OSError, uri: str | None = None) -> Error:
-    """Return the modfs error that means what `error` does, with the same `errno`."""
+    """Return the modfs error that means what `error` does, with the same `errno`.
+
+    Args:
+        error: What a system call raised. One whose `errno` is missing or unknown is `Internal`.
+        uri: Where it failed.
+    """
     if error.errno is None:
         return Internal(f"{type(error).__name__}: {error}", uri)
     reason = error.strerror or os.strerror(error.errno)

@@ -36,61 +36,127 @@ __all__ = ["ObjectStore"]
 
 
 class ObjectStore(FileSystem):
-    """A filesystem over five operations on keys. A subclass declares `IMPLICIT_DIRECTORIES`."""
+    """A filesystem over five operations on keys. A subclass declares `IMPLICIT_DIRECTORIES`.
+
+    It is made with the arguments of `FileSystem`, whose methods here follow from the five.
+    """
 
     @abstractmethod
     def head(self, key: str) -> FileStat:
-        """Describe one object, or raise `NotFound`."""
+        """Describe one object, as it is now.
+
+        Args:
+            key: The object's whole key.
+
+        Raises:
+            NotFound: No object has that key.
+        """
 
     @abstractmethod
     def list_objects(self, prefix: str, shallow: bool) -> Iterable[Entry]:
         """List the objects whose keys start with `prefix`, each named by its whole key.
 
-        With `shallow`, all the keys that go on to one further slash may be given as a single
-        entry, named up to and including that slash. Fetch pages lazily: callers may stop early.
+        Fetch pages lazily: callers may stop early.
+
+        Args:
+            prefix: Empty, or ending in a slash. If no key starts with it, the listing is empty.
+            shallow: All the keys that go on to one further slash may be given as a single entry,
+                named up to and including that slash.
         """
 
     @abstractmethod
     def read_range(self, key: str, stat: FileStat, offset: int, buffer: memoryview) -> int:
         """Read into `buffer` from the version that `stat` describes, and return the count.
 
-        The range lies within `stat.size`. A short count is an interruption, and is resumed.
-        With `PINNED_READ`, raise `Changed` if that version is gone.
+        A short count is an interruption, and is resumed. A count of 0 becomes `Unavailable`.
+
+        Args:
+            key: The object's whole key.
+            stat: What `head` said when the file was opened.
+            offset: Where to start.
+            buffer: Flat, writable bytes. The range lies within `stat.size`.
+
+        Raises:
+            Changed: That version is gone. `PINNED_READ` requires this.
         """
 
     @abstractmethod
     def put(self, key: str, data: memoryview, options: WriteOptions) -> None:
-        """Store one whole object. Override `open_write` too, to stream files too big for memory."""
+        """Store one whole object. Override `open_write` too, to stream files too big for memory.
+
+        Args:
+            key: The object's whole key. A directory's marker ends in a slash.
+            data: Its content, as flat bytes.
+            options: Whether to replace an object that is there, and whether it must be durable.
+
+        Raises:
+            AlreadyExists: The mode is `CREATE`, and an object has that key.
+        """
 
     @abstractmethod
     def delete(self, key: str) -> None:
-        """Delete one object, or raise `NotFound`."""
+        """Delete one object.
+
+        Args:
+            key: The object's whole key.
+
+        Raises:
+            NotFound: No object has that key.
+        """
 
     # Optional.
 
     def has_objects(self, prefix: str) -> bool:
-        """Whether any key starts with `prefix`. Override this if one key is cheaper than a page."""
+        """Whether any key starts with `prefix`. Override this if one key is cheaper than a page.
+
+        Args:
+            prefix: A directory's key with its final slash, or empty for the root.
+        """
         return any(True for _ in self.list_objects(prefix, shallow=True))
 
     def delete_many(self, keys: list[str]) -> list[str]:
-        """Delete in bulk, if the store can. Return the keys that are left for `delete`."""
+        """Delete in bulk, if the store can. Return the keys that are left for `delete`.
+
+        Args:
+            keys: Those of files, never of markers. Return one that failed, and `delete` will find
+                out why.
+        """
         return keys
 
     def directory_identity(self, prefix: str) -> Hashable | None:
-        """Return `FileStat.identity` for a directory, if two schemes can reach this store."""
+        """Return `FileStat.identity` for a directory, if two schemes can reach this store.
+
+        Args:
+            prefix: A directory's key with its final slash, or empty for the root.
+        """
         return None
 
     # For use in overrides.
 
     def file_key(self, path: str) -> str:
-        """Return the key of the file at `path`."""
+        """Return the key of the file at `path`.
+
+        Args:
+            path: A clean path.
+
+        Raises:
+            IsADirectory: It is the root.
+        """
         if path == "/":
             raise IsADirectory("is a directory", self.uri(path))
         return path[1:]
 
     @contextmanager
     def expecting_file(self, path: str) -> Iterator[str]:
-        """Yield the key of `path`, and turn `NotFound` into `IsADirectory` where that is true."""
+        """Yield the key of `path`, and turn `NotFound` into `IsADirectory` where that is true.
+
+        Args:
+            path: A clean path.
+
+        Raises:
+            IsADirectory: It is the root, or the block raised `NotFound` and there are keys below
+                it.
+        """
         try:
             yield self.file_key(path)
         except NotFound:

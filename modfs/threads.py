@@ -19,6 +19,14 @@ def map_in_threads(
 
     The calling thread is one of them. After a failure or Ctrl-C no further item starts; the
     calls under way are waited for, and then the first failure is raised.
+
+    Args:
+        function: Called once for each item, from any of the threads.
+        items: They are all taken before the first call.
+        threads: The most calls to run at once. With 1 or less, no thread is started.
+
+    Raises:
+        BaseException: Whatever `function` raised first, unchanged.
     """
     work = list(items)
     if threads <= 1 or len(work) <= 1:

@@ -85,7 +85,12 @@ def cli() -> None:
 
 
 def main() -> NoReturn:
-    """Run the command line and exit."""
+    """Run the command line that `sys.argv` holds, and exit.
+
+    Raises:
+        SystemExit: Always. The status is 0 for success, 1 for a failure, 2 for wrong usage, and 128
+            plus the number of a signal that stopped the command.
+    """
     warnings.formatwarning = lambda message, *_: f"modfs: warning: {printable(str(message))}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For names that the locale lacks.

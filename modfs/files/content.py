@@ -61,11 +61,28 @@ def open(
     parents: bool = False,
     durable: bool = False,
 ) -> Any:
-    """Open a file to read (`r`), replace (`w`), create (`x`) or append (`a`); add `b` for bytes.
+    """Open a file, and return an object of the kind that the built-in `open` does.
 
-    Text is UTF-8 unless `encoding` says otherwise. Only a successful close publishes what was
-    written, and writers also have `abort()` and `sync()`. `parents` makes missing directories;
-    `durable` makes the published file survive a power loss.
+    Only a successful close publishes what was written, though `flush` does too when appending.
+    Writers also have `abort()` and `sync()`. A write may report its error on opening or on closing.
+
+    Args:
+        uri: The file.
+        mode: `r` reads, `w` replaces, `x` creates and `a` appends. Add `b` for bytes.
+        encoding: Of a text file. The default is UTF-8.
+        errors: What to do about text that the encoding cannot take, as in the built-in `open`.
+        newline: How lines end, as in the built-in `open`.
+        parents: When writing, make the missing directories above the file.
+        durable: Once the file is published, it survives a power loss.
+
+    Raises:
+        NotFound: The file to read is missing. Or the directory to write in is, in a store with real
+            directories.
+        IsADirectory: It is a directory. A flat store lets a file be written under that name too.
+        AlreadyExists: The mode is `x`, and the file exists.
+        InvalidArgument: The mode or the encoding is unknown, or a binary mode has text arguments.
+        Unimplemented: The store cannot write, or lacks `EXCLUSIVE_CREATE` for `x` or `APPEND` for
+            `a`.
     """
     location = locate(uri)
     action, binary = _MODES.get("".join(sorted(str(mode))), (None, False))
@@ -114,9 +131,19 @@ def prepare_write(location: Location, needs: Capability, parents: bool, durable:
 
 
 def read_bytes(uri: URILike, offset: int = 0, length: int | None = None) -> bytes:
-    """Return `length` bytes of a file from `offset`, or all the rest.
+    """Return the latest content of a file, or a range of it.
 
-    A `length` that goes past the end raises `OutOfRange`, with the bytes that were there in `data`.
+    Args:
+        uri: The file.
+        offset: Where to start. Past the end there are no bytes.
+        length: How many bytes to read. None takes all the rest.
+
+    Raises:
+        NotFound: Nothing has that name.
+        IsADirectory: It is a directory.
+        OutOfRange: `length` goes past the end. The error's `data` holds the bytes that were there.
+        InvalidArgument: `offset` or `length` is negative, or is not an integer.
+        Changed: The file was replaced during every one of many attempts to read it.
     """
     location = locate(uri)
     offset = _count("offset", offset, location)
@@ -143,7 +170,19 @@ def _count(name: str, value: int, location: Location) -> int:
 def write_bytes(
     uri: URILike, data: ReadableBuffer, *, parents: bool = False, durable: bool = False
 ) -> None:
-    """Make `data`, which is any buffer, the whole content of a file."""
+    """Make `data` the whole content of a file.
+
+    Args:
+        uri: The file, which is replaced if it exists.
+        data: Bytes, or any other buffer.
+        parents: Make the missing directories above it.
+        durable: Once the file is published, it survives a power loss.
+
+    Raises:
+        NotFound: Its directory is missing, in a store with real directories.
+        IsADirectory: It is a directory, in such a store.
+        InvalidArgument: `data` is not a buffer.
+    """
     location = locate(uri)
     try:
         view = flat_bytes(data)
@@ -156,5 +195,15 @@ def write_bytes(
 
 
 def map(uri: URILike) -> memoryview:
-    """Map a whole file into memory, read-only. The mapping lasts as long as any view of it."""
+    """Map a whole file into memory, read-only. The mapping lasts as long as any view of it.
+
+    Args:
+        uri: The file.
+
+    Raises:
+        NotFound: Nothing has that name.
+        IsADirectory: It is a directory.
+        InvalidArgument: The file is empty.
+        Unimplemented: The store lacks `MEMORY_MAP`.
+    """
     return locate(uri).open_region()

@@ -17,7 +17,14 @@ _LOCAL = uris.LOCAL_SCHEME, ""
 
 
 def stat(uri: URILike) -> FileStat:
-    """Describe a file or directory. With a stat cache, this may lag another process's change."""
+    """Describe a file or directory. With a stat cache, this may lag another process's change.
+
+    Args:
+        uri: The file or directory. A link is followed.
+
+    Raises:
+        NotFound: Nothing has that name.
+    """
     # A local stat takes a microsecond, which is less than it takes to make a Location.
     if type(uri) is str and uri and ":" not in uri and "\0" not in uri:
         mount = mounts.get(_LOCAL)
@@ -43,7 +50,14 @@ def stat(uri: URILike) -> FileStat:
 
 
 def exists(uri: URILike) -> bool:
-    """Whether a file or directory is there. A store that cannot tell raises."""
+    """Whether a file or directory is there. Like `stat`, this may use the stat cache.
+
+    Args:
+        uri: The name to look for. A link is followed.
+
+    Raises:
+        Error: The store cannot tell. Only `NotFound` and `NotADirectory` are taken for False.
+    """
     try:
         stat(uri)
     except (NotFound, NotADirectory):
@@ -52,7 +66,14 @@ def exists(uri: URILike) -> bool:
 
 
 def is_dir(uri: URILike) -> bool:
-    """Whether a directory is there. A store that cannot tell raises."""
+    """Whether a directory is there. Like `stat`, this may use the stat cache.
+
+    Args:
+        uri: The name to look for. A link is followed.
+
+    Raises:
+        Error: The store cannot tell. Only `NotFound` and `NotADirectory` are taken for False.
+    """
     try:
         return stat(uri).is_dir
     except (NotFound, NotADirectory):
@@ -60,12 +81,24 @@ def is_dir(uri: URILike) -> bool:
 
 
 def capabilities(uri: URILike) -> Capability:
-    """Return what the store at `uri` guarantees."""
+    """Return what the store at `uri` guarantees.
+
+    Args:
+        uri: Any name in the store. It need not exist.
+    """
     return locate(uri).fs.capabilities
 
 
 def listdir(uri: URILike) -> list[str]:
-    """Return the names in a directory, sorted."""
+    """Return the names in a directory, sorted.
+
+    Args:
+        uri: The directory.
+
+    Raises:
+        NotFound: Nothing has that name.
+        NotADirectory: It is a file.
+    """
     return sorted({entry.name for entry in locate(uri).list_dir()})
 
 
@@ -74,6 +107,13 @@ def walk(uri: URILike) -> Iterator[tuple[str, list[str], list[str]]]:
 
     The names are sorted. Removing a subdirectory's name skips it, and links are not entered.
     Unlike `os.walk`, this raises where it cannot list.
+
+    Args:
+        uri: The top directory. Each directory's URI starts with it, as it is spelt.
+
+    Raises:
+        NotFound: The top is missing. A directory that goes during the walk is skipped.
+        NotADirectory: The top is a file.
     """
     top = locate(uri)
     list_dir = tree_lister(top)
@@ -109,7 +149,17 @@ def tree_lister(top: Location) -> Callable[[str], list[Entry]]:
 
 
 def mkdir(uri: URILike, *, parents: bool = False, durable: bool = False) -> None:
-    """Make a directory that is not there yet."""
+    """Make a directory that is not there yet.
+
+    Args:
+        uri: The directory.
+        parents: Make the missing directories above it.
+        durable: Once this returns, the directory survives a power loss.
+
+    Raises:
+        AlreadyExists: A file or a directory has that name.
+        NotFound: Its parent is missing, in a store with real directories.
+    """
     location = locate(uri)
     prepare_write(location, Capability.WRITE, parents, durable)
     location.create_dir()
@@ -118,23 +168,55 @@ def mkdir(uri: URILike, *, parents: bool = False, durable: bool = False) -> None
 
 
 def makedirs(uri: URILike, *, durable: bool = False) -> None:
-    """Make a directory and its missing parents. It may be there already."""
+    """Make a directory and its missing parents. It may be there already.
+
+    Args:
+        uri: The directory.
+        durable: Once this returns, the directories survive a power loss.
+
+    Raises:
+        NotADirectory: A file has that name.
+    """
     locate(uri).create_dirs(durable=durable)
 
 
 def remove(uri: URILike) -> None:
-    """Delete one file."""
+    """Delete one file.
+
+    Args:
+        uri: The file. If it is a link, its target stays.
+
+    Raises:
+        NotFound: Nothing has that name.
+        IsADirectory: It is a directory, which `rmdir` and `rmtree` delete.
+    """
     locate(uri).delete_file()
 
 
 def rmdir(uri: URILike) -> None:
-    """Delete one empty directory."""
+    """Delete one empty directory.
+
+    Args:
+        uri: The directory.
+
+    Raises:
+        NotFound: Nothing has that name.
+        NotADirectory: It is a file.
+        DirectoryNotEmpty: Something is in it.
+        FailedPrecondition: It is the root of its store.
+    """
     locate(uri).delete_dir()
 
 
 def rmtree(uri: URILike) -> None:
     """Delete a file, or a directory and all below it, following no link.
 
-    This deletes all that it can, then raises an error that counts what is left.
+    Args:
+        uri: The file or directory. The root of a store is emptied, and stays.
+
+    Raises:
+        NotFound: Nothing has that name.
+        Error: Something could not be deleted. All the rest was. The error counts what is left, and
+            is of the first failure's class.
     """
     locate(uri).delete_tree()

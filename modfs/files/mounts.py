@@ -90,9 +90,18 @@ def key_of(uri: str) -> tuple[str, str]:
 
 
 def configure(uri: str, /, **options: Any) -> None:
-    """Set options for one authority (`"gs://bucket"`) or for a whole scheme (`"gs://"`).
+    """Set options for a store, or for all the stores of a scheme. Open files keep the old ones.
 
-    Options add to those set before, and None takes one back. Files that are open keep the old ones.
+    Args:
+        uri: `"gs://bucket"` for one authority, or `"gs://"` for a whole scheme. An authority's
+            options win over its scheme's, and those over the environment.
+        **options: The scheme's options. They add to those set before, and None takes one back. A
+            string is parsed if the option has another type.
+
+    Raises:
+        InvalidArgument: `uri` has a path or no scheme, or an option is unknown or its value is
+            refused. Then nothing changes.
+        Unimplemented: No plugin serves the scheme.
     """
     scheme, authority = key_of(uri)
     registered_options.update(scheme, authority, options)
@@ -103,7 +112,10 @@ def configure(uri: str, /, **options: Any) -> None:
 
 
 def flush_caches() -> None:
-    """Forget every cached stat, and whatever the plugins remember of their stores."""
+    """Forget every cached stat, and whatever the plugins remember of their stores.
+
+    A plugin that fails to do so causes a warning, and no error.
+    """
     for mount in list(mounts.values()):
         if mount.cache:
             mount.cache.clear()

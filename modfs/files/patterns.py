@@ -19,7 +19,14 @@ _ESCAPED = r"\[([*?[])\]"
 
 
 def escape(uri: URILike) -> str:
-    """Return the pattern that matches `uri` and nothing else."""
+    """Return the pattern that matches `uri` and nothing else.
+
+    Args:
+        uri: A name in which `*`, `?` and `[` are ordinary characters.
+
+    Raises:
+        InvalidArgument: `uri` is neither a string nor a path.
+    """
     origin, path = uris.split(uris.as_text(uri))
     return origin + re.sub(r"[*?[]", r"[\g<0>]", path)
 
@@ -29,6 +36,12 @@ def glob(pattern: URILike) -> list[str]:
 
     `*`, `?` and `[...]` match within one level, and `**` across levels. A leading dot is a
     character like any other. A final slash matches only directories. `**` enters no link.
+
+    Args:
+        pattern: A URI with wildcards in its path. If nothing matches, the result is empty.
+
+    Raises:
+        InvalidArgument: `..` follows `**`.
     """
     text = uris.as_text(pattern)
     origin, path = uris.split(text)

@@ -31,7 +31,15 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 
 class MemoryFileSystem(ObjectStore):
-    """Each authority is a store of its own. A forked child goes on with a private copy."""
+    """Each authority is a store of its own. A forked child goes on with a private copy.
+
+    Its methods take the arguments, and raise the errors, that `ObjectStore` describes.
+
+    Args:
+        scheme: The scheme that it serves.
+        authority: The store's name. Instances with the same scheme and authority share their files.
+        options: It has none of its own.
+    """
 
     abi_version = 1
     capabilities = (
@@ -144,4 +152,5 @@ class _Appender(WritableFile):
 
 @modfs.hookimpl
 def modfs_filesystems() -> Mapping[str, type[FileSystem]]:
+    """Offer `memory://` to modfs, which calls this hook when it loads the plugin."""
     return {"memory": MemoryFileSystem}

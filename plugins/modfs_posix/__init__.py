@@ -15,4 +15,5 @@ __all__ = ["PosixFileSystem", "file_stat", "is_staging", "modfs_filesystems"]
 
 @modfs.hookimpl
 def modfs_filesystems() -> Mapping[str, type[FileSystem]]:
+    """Offer `file://` to modfs, which calls this hook when it loads the plugin."""
     return {"file": PosixFileSystem}

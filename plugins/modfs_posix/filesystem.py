@@ -40,7 +40,18 @@ _SMALL_SIZE = 128 * 1024
 
 
 class PosixFileSystem(FileSystem):
-    """Whatever the kernel has mounted."""
+    """Whatever the kernel has mounted. A file is written under a hidden name, then renamed.
+
+    Its methods take the arguments, and raise the errors, that `FileSystem` describes.
+
+    Args:
+        scheme: The scheme that it serves.
+        authority: Empty, or `localhost`.
+        options: It has none of its own.
+
+    Raises:
+        InvalidArgument: The authority names another host.
+    """
 
     abi_version = 1
     capabilities = (

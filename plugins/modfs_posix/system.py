@@ -54,6 +54,11 @@ def os_error(number: int) -> OSError:
 
 
 def file_stat(result: os.stat_result) -> FileStat:
+    """Describe a local file, with the version and the identity that `file://` gives it.
+
+    Args:
+        result: What `os.stat`, `os.lstat` or `os.fstat` returned.
+    """
     size, mtime, inode = result.st_size, result.st_mtime_ns, result.st_ino
     is_dir = stat.S_ISDIR(result.st_mode)
     fields = size, mtime, is_dir, (inode, mtime, size), (result.st_dev, inode), None

@@ -22,8 +22,21 @@ def copy(
 ) -> None:
     """Copy one file between any two schemes. The copy keeps neither mode nor mtime.
 
-    `dst` names the new file, not a directory to put it in. `progress` is called with the bytes done
-    and the bytes in all.
+    After a failure, `dst` is as it was or is the whole new file. If both names are one file,
+    nothing changes.
+
+    Args:
+        src: The file to copy.
+        dst: The name of the copy, not a directory to put it in. A file there is replaced.
+        parents: Make the missing directories above `dst`.
+        durable: Once this returns, the copy survives a power loss.
+        progress: Called with the bytes done and the bytes in all. If it raises, the copy is
+            cancelled, and the caller gets that exception.
+
+    Raises:
+        NotFound: `src` is missing. Or the directory of `dst` is, in a store with real directories.
+        IsADirectory: `src` is a directory. Or `dst` is, in such a store.
+        Changed: `src` shrank during the copy, or the version that was being read is gone.
     """
     source, target = locate(src), locate(dst)
     stat = stat_file(source)
@@ -34,7 +47,22 @@ def copy(
 
 
 def rename(src: URILike, dst: URILike, *, parents: bool = False, durable: bool = False) -> None:
-    """Give one file a new name in the same filesystem, replacing any file there."""
+    """Give one file a new name in the same filesystem, replacing any file there.
+
+    With `ATOMIC_RENAME` this is one step. Without it, the file is copied and then deleted. If both
+    names are one file, nothing changes.
+
+    Args:
+        src: The file.
+        dst: Its new name.
+        parents: Make the missing directories above `dst`.
+        durable: Once this returns, the new name survives a power loss.
+
+    Raises:
+        NotFound: `src` is missing. Or the directory of `dst` is, in a store with real directories.
+        IsADirectory: `src` is a directory. Or `dst` is, in such a store.
+        InvalidArgument: `dst` is in another filesystem or on another mount. `move` goes there.
+    """
     source, target = locate(src), locate(dst)
     if is_same(source, stat_file(source), target):
         return

@@ -40,7 +40,16 @@ _GENERIC_OPTIONS = {"use_listings_cache", "listings_expiry_time", "max_paths", "
 
 
 class Adapter(fsspec.AbstractFileSystem):  # type: ignore[misc]
-    """One modfs scheme. A path is its URI without `scheme://`; keywords are its options."""
+    """One modfs scheme. A path is its URI without `scheme://`.
+
+    Its methods take the arguments that fsspec describes, and raise the errors of `modfs.errors`.
+
+    Args:
+        **options: The scheme's options, for this object alone. They win over `modfs.configure`.
+
+    Raises:
+        InvalidArgument: An option is unknown, or of the wrong type.
+    """
 
     scheme: ClassVar[str]
 
@@ -354,7 +363,15 @@ _classes: dict[str, type[Adapter]] = {
 
 
 def register(scheme: str) -> str:
-    """Offer a modfs scheme to fsspec in this process, and return its protocol, `modfs+SCHEME`."""
+    """Offer a modfs scheme to fsspec in this process, and return its protocol, `modfs+SCHEME`.
+
+    Args:
+        scheme: A bare name, such as `"sqlite"`. Registering it again changes nothing.
+
+    Raises:
+        InvalidArgument: That is not the name of a scheme.
+        Unimplemented: No plugin serves the scheme.
+    """
     extend.configured(scheme)  # It raises unless a plugin serves the scheme.
     scheme = scheme.lower()
     protocol = f"modfs+{scheme}"

@@ -11,7 +11,7 @@ from upath.registry import register_implementation
 
 
 class ModfsPath(UPath):
-    """A path on `modfs+SCHEME://`."""
+    """A path on `modfs+SCHEME://`, with the arguments and the methods of any `UPath`."""
 
     __slots__ = ()
 
