@@ -41,10 +41,10 @@ def map_in_threads(
         try:
             while not failures:
                 with lock:
-                    job = next(pending, None)
-                if job is None:
+                    numbered = next(pending, None)
+                if numbered is None:
                     return
-                results[job[0]] = function(job[1])
+                results[numbered[0]] = function(numbered[1])
         except BaseException as error:
             failures.append(error)
 

@@ -74,7 +74,7 @@ def cp(words: tuple[str, ...], dst: str, recursive: bool, exact: bool, no_glob: 
     failures = Failures()
     operands = expand(words, no_glob, failures)
     operands = outermost(operands) if recursive else operands
-    transfers = _plan(operands, len(words), locate(dst), exact, check, failures)
+    transfers = _assign_targets(operands, len(words), locate(dst), exact, check, failures)
     _run("Copying", transfers, modfs.copy, modfs.copytree, failures)
 
 
@@ -102,11 +102,11 @@ def mv(words: tuple[str, ...], dst: str, exact: bool, no_glob: bool) -> None:
 
     failures = Failures()
     operands = outermost(expand(words, no_glob, failures))
-    transfers = _plan(operands, len(words), locate(dst), exact, check, failures)
+    transfers = _assign_targets(operands, len(words), locate(dst), exact, check, failures)
     _run("Moving", transfers, modfs.move, modfs.move, failures)
 
 
-def _plan(
+def _assign_targets(
     operands: list[Operand],
     words: int,
     destination: Location,
@@ -136,7 +136,7 @@ def _plan(
     several = words > 1 or operands[0].searched is not None
     into = not exact and _is_directory(destination, several, sources[0][1].is_dir)
 
-    claims: dict[str, list[_Transfer]] = defaultdict(list)
+    by_target: dict[str, list[_Transfer]] = defaultdict(list)
     for source, stat in sources:
         with failures.reported():
             name = last_name(source.uri)
@@ -147,8 +147,8 @@ def _plan(
             else:
                 name = name or source.mount.key[1]  # A bucket goes by its name.
                 target = destination.child(name) if uris.is_name(name) else destination
-            claims[target.path].append(_Transfer(source, stat, target))
-    return [claim for rivals in claims.values() for claim in _settle(rivals, failures)]
+            by_target[target.path].append(_Transfer(source, stat, target))
+    return [one for rivals in by_target.values() for one in _uncontested(rivals, failures)]
 
 
 def _is_directory(destination: Location, several: bool, source_is_dir: bool) -> bool:
@@ -167,7 +167,7 @@ def _is_directory(destination: Location, several: bool, source_is_dir: bool) -> 
     raise NotFound("no such directory", destination.uri)
 
 
-def _settle(rivals: list[_Transfer], failures: Failures) -> list[_Transfer]:
+def _uncontested(rivals: list[_Transfer], failures: Failures) -> list[_Transfer]:
     """Return the one transfer to a target, or none if it is contested or is its own source."""
     source, stat, target = rivals[0]
     with failures.reported():

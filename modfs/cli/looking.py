@@ -64,7 +64,7 @@ def ls(
                 rows[prefix + entry.name, entry.is_dir] = row
     if as_json:
         _print_json(
-            {"name": entry.name, **_record(uri, entry.stat), "is_link": entry.is_link}
+            {"name": entry.name, **_describe(uri, entry.stat), "is_link": entry.is_link}
             for (uri, _), entry in rows.items()
         )
     else:
@@ -84,18 +84,18 @@ def stat(words: tuple[str, ...], as_json: bool, no_glob: bool) -> None:
       modfs stat gs://bucket/run/config.json
     """
     failures = Failures()
-    records = []
+    descriptions = []
     for operand in expand(words, no_glob, failures):
         with failures.reported():
-            records.append(_record(operand.location.uri, operand.stat()))
+            descriptions.append(_describe(operand.location.uri, operand.stat()))
     if as_json:
-        _print_json(records)
+        _print_json(descriptions)
     else:
-        for record in records:
+        for description in descriptions:
             fields = [
-                key for key in ("type", "size", "mtime", "checksum") if record[key] is not None
+                key for key in ("type", "size", "mtime", "checksum") if description[key] is not None
             ]
-            _print([record["uri"], *(f"  {key + ':':10}{record[key]}" for key in fields)])
+            _print([description["uri"], *(f"  {key + ':':10}{description[key]}" for key in fields)])
     failures.exit()
 
 
@@ -207,7 +207,7 @@ def _mtime(stat: FileStat | None) -> str | None:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(stat.mtime_ns // 10**9))
 
 
-def _record(uri: str, stat: FileStat | None) -> dict[str, Any]:
+def _describe(uri: str, stat: FileStat | None) -> dict[str, Any]:
     return {
         "uri": uri,
         "type": stat and ("directory" if stat.is_dir else "file"),
@@ -222,7 +222,7 @@ def _print(lines: Iterable[str]) -> None:
     sys.stdout.writelines(f"{printable(line)}\n" for line in lines)
 
 
-def _print_json(records: Iterable[dict[str, Any]]) -> None:
+def _print_json(descriptions: Iterable[dict[str, Any]]) -> None:
     import json
 
-    click.echo(json.dumps(list(records), indent=2))
+    click.echo(json.dumps(list(descriptions), indent=2))

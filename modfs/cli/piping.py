@@ -14,7 +14,7 @@ from modfs.errors import InvalidArgument
 from modfs.files.location import Location
 
 STANDARD_STREAM = "-"
-_PIECE_SIZE = 1024 * 1024
+_BLOCK_SIZE = 1024 * 1024
 
 
 def send_to_stdout(words: Iterable[str], no_glob: bool) -> None:
@@ -37,8 +37,8 @@ def receive_from_stdin(uri: str) -> None:
         modfs.open(uri, "wb") as file,
         progress_bar("Copying", hidden=sys.stdin.isatty()) as report,
     ):
-        for piece in _pieces(sys.stdin.buffer):
-            file.write(piece)
+        for block in _blocks(sys.stdin.buffer):
+            file.write(block)
             report(file.tell(), 0)
 
 
@@ -55,8 +55,8 @@ def _refuse_own_output(source: Location) -> None:
 
 
 def _send(file: BinaryIO) -> None:
-    for piece in _pieces(file):
-        rest = memoryview(piece)
+    for block in _blocks(file):
+        rest = memoryview(block)
         try:
             while rest:  # Under `python -u` the stream is raw, and may take only a part.
                 rest = rest[sys.stdout.buffer.write(rest) :]
@@ -66,7 +66,7 @@ def _send(file: BinaryIO) -> None:
             raise
 
 
-def _pieces(file: BinaryIO) -> Iterator[bytes]:
+def _blocks(file: BinaryIO) -> Iterator[bytes]:
     read = getattr(file, "read1", file.read)
-    while piece := read(_PIECE_SIZE):
-        yield piece
+    while block := read(_BLOCK_SIZE):
+        yield block

@@ -30,14 +30,15 @@ def sync(src: str, dst: str, delete: bool, allow_empty: bool, dry_run: bool, qui
     if allow_empty and not delete:
         raise click.UsageError("--allow-empty needs --delete.", click.get_current_context())
     with progress_bar("Comparing" if dry_run else "Syncing") as progress:
-        job = Sync(delete, allow_empty, dry_run, quick, progress)
-        job.run(src, dst)
+        syncer = Sync(delete, allow_empty, dry_run, quick, progress)
+        syncer.run(src, dst)
     if dry_run:
-        for verb, names in ("copy", sorted(job.copied)), ("delete", job.deleted):
+        for verb, names in ("copy", sorted(syncer.copied)), ("delete", syncer.deleted):
             for name in names:
                 click.echo(printable(f"would {verb} {uris.join(dst, name)}"))
     copied, deleted = ("to copy", "to delete") if dry_run else ("copied", "deleted")
+    size = format_size(sum(syncer.copied.values()))
     click.echo(
-        f"{printable(dst)}: {len(job.copied):,} {copied} ({format_size(sum(job.copied.values()))}),"
-        f" {len(job.unchanged):,} unchanged, {len(job.deleted):,} {deleted}"
+        f"{printable(dst)}: {len(syncer.copied):,} {copied} ({size}),"
+        f" {len(syncer.unchanged):,} unchanged, {len(syncer.deleted):,} {deleted}"
     )

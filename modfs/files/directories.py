@@ -36,7 +36,7 @@ def stat(uri: URILike) -> FileStat:
                 error.uri = uri
                 raise
             except Exception as error:
-                raise locate(uri).stray(error) from error
+                raise locate(uri).wrap_unexpected(error) from error
 
     location = locate(uri)
     cache = location.mount.cache

@@ -77,10 +77,10 @@ class Location:
         try:  # As `call` does. Every path comes this way, so the frame is worth saving.
             self.path = self.fs.normalize(path)
         except Error as error:
-            self.claim(error)
+            self.relabel(error)
             raise
         except Exception as error:
-            raise self.stray(error) from error
+            raise self.wrap_unexpected(error) from error
 
     def __repr__(self) -> str:
         return f"Location({self.uri!r})"
@@ -119,10 +119,10 @@ class Location:
         try:
             return method(*args, **kwargs)
         except Error as error:
-            self.claim(error)
+            self.relabel(error)
             raise
         except Exception as error:
-            raise self.stray(error) from error
+            raise self.wrap_unexpected(error) from error
 
     def change(self, method: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """Call plugin code that may change this location, even if it fails."""
@@ -132,12 +132,12 @@ class Location:
         finally:
             self.forget()
 
-    def claim(self, error: Error) -> None:
+    def relabel(self, error: Error) -> None:
         """Make an error that is about this location name it as the caller did."""
         if error.uri is None or error.uri == self.fs.uri(self.path):
             error.uri = self.uri
 
-    def stray(self, error: Exception) -> Error:
+    def wrap_unexpected(self, error: Exception) -> Error:
         """Return the error that stands for an exception which a plugin should not have raised."""
         if isinstance(error, MemoryError):
             return ResourceExhausted("out of memory", self.uri)

@@ -119,7 +119,7 @@ class Reader(RandomAccessFile):
             os.close(fd)
 
 
-class _Descriptor(WritableFile):
+class _DescriptorWriter(WritableFile):
     """What the three kinds of writer share: a descriptor that closes once, and a position."""
 
     def __init__(self, uri: str) -> None:
@@ -140,7 +140,7 @@ class _Descriptor(WritableFile):
             os.close(fd)
 
 
-class StreamWriter(_Descriptor):
+class StreamWriter(_DescriptorWriter):
     """Writes a device or a pipe in place, since a rename would replace it with a file."""
 
     def __init__(self, path: str, uri: str) -> None:
@@ -157,7 +157,7 @@ class StreamWriter(_Descriptor):
             self._close()
 
 
-class StagedWriter(_Descriptor):
+class StagedWriter(_DescriptorWriter):
     """Writes beside the destination, then renames."""
 
     def __init__(
@@ -178,10 +178,10 @@ class StagedWriter(_Descriptor):
                 os.fchmod(self._fd, stat.S_IMODE(old.st_mode))
 
     def write(self, data: memoryview) -> None:
-        step = _WRITEBACK_SIZE if self._options.durable else MAX_TRANSFER
+        run_size = _WRITEBACK_SIZE if self._options.durable else MAX_TRANSFER
         with self._errors:
-            for start in range(0, len(data), step):
-                part = data[start : start + step]
+            for start in range(0, len(data), run_size):
+                part = data[start : start + run_size]
                 system.write_all(self._fd, part)
                 self._advance(len(part))
 
@@ -226,7 +226,7 @@ class StagedWriter(_Descriptor):
             self._written_back = self._position
 
 
-class Appender(_Descriptor):
+class Appender(_DescriptorWriter):
     """Holds bytes back until `flush`, so that an abort can still discard them."""
 
     def __init__(self, path: str, old: os.stat_result | None, uri: str) -> None:

@@ -34,7 +34,7 @@ from modfs_posix.files import (
     read_exactly,
     write_new,
 )
-from modfs_posix.system import file_stat, new_record, os_error, translated
+from modfs_posix.system import file_stat, new_tuple, os_error, translated
 
 _SMALL_SIZE = 128 * 1024
 
@@ -89,7 +89,7 @@ class PosixFileSystem(FileSystem):
             return [
                 Entry(entry.name, os.path.isdir(entry), is_link=True)
                 if entry.is_symlink()
-                else new_record(Entry, (entry.name, entry.is_dir(), False, None))
+                else new_tuple(Entry, (entry.name, entry.is_dir(), False, None))
                 for entry in entries
                 if entry.name[0] != "." or not is_staging(entry.name)
             ]

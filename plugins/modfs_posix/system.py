@@ -18,7 +18,7 @@ from modfs.errors import Error, InvalidArgument, PermissionDenied, Unimplemented
 MAX_TRANSFER = 1 << 30
 
 # Twice as fast as calling a named tuple's class, which matters beside cheap system calls.
-new_record = tuple.__new__
+new_tuple = tuple.__new__
 
 _AT_FDCWD = -100
 _RENAME_NOREPLACE = 1
@@ -62,7 +62,7 @@ def file_stat(result: os.stat_result) -> FileStat:
     size, mtime, inode = result.st_size, result.st_mtime_ns, result.st_ino
     is_dir = stat.S_ISDIR(result.st_mode)
     fields = size, mtime, is_dir, (inode, mtime, size), (result.st_dev, inode), None
-    return new_record(FileStat, fields)
+    return new_tuple(FileStat, fields)
 
 
 def check_replaceable(path: str, old: os.stat_result) -> None:

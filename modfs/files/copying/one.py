@@ -99,7 +99,7 @@ def copy_file(
     try:
         target.change(target.fs.copy_from, source.fs, source.path, target.path, options, advance)
     except Error as error:
-        source.claim(error)
+        source.relabel(error)
         raise
 
 
@@ -110,7 +110,7 @@ def rename_with(
     try:
         target.change(method, source.path, target.path, durable)
     except Error as error:
-        source.claim(error)
+        source.relabel(error)
         raise
     finally:
         source.forget()

@@ -25,9 +25,9 @@ class RangeReader(RandomAccessFile):
         position, end = offset, min(offset + len(buffer), self.stat.size)
         while position < end:
             start, data = self._window_at(position, end)
-            piece = memoryview(data)[position - start : end - start]
-            buffer[position - offset : position - offset + len(piece)] = piece
-            position += len(piece)
+            part = memoryview(data)[position - start : end - start]
+            buffer[position - offset : position - offset + len(part)] = part
+            position += len(part)
         return position - offset
 
     def close(self) -> None:
