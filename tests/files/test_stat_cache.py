@@ -70,3 +70,13 @@ def test_answer_that_raced_with_a_change_is_not_stored():
 
 def test_only_gs_caches_by_default(root):
     assert (locate(root).mount.cache is not None) == root.startswith("gs://")
+
+
+def test_a_writer_opened_before_configure_leaves_no_stale_entry():
+    uri = "memory://reconfigured/f"
+    modfs.write_bytes(uri, b"old")
+    with modfs.open(uri, "wb") as file:
+        file.write(b"longer")
+        modfs.configure("memory://reconfigured", stat_cache_max_age=1000)
+        assert modfs.stat(uri).size == 3
+    assert modfs.stat(uri).size == 6
