@@ -24,7 +24,7 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
     buffers, specs = [], []
     for value in inputs:
         if type(value) is not Tensor or value._moved:
-            return _apply_in_full(op, _as_values(op, inputs), attrs)
+            return _apply_in_full(op, as_values(op, inputs), attrs)
         buffers.append(value._buffer)
         specs.append(value.spec)
     now = scopes.__dict__  # Each look at a thread-local has to find the thread.
@@ -178,7 +178,7 @@ def _access(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Tensor:
         return Tensor(variable._latest._buffer)
 
 
-def _as_values(op: Op, inputs: Sequence[Any]) -> list[Any]:
+def as_values(op: Op, inputs: Sequence[Any]) -> list[Any]:
     """Read variables, and make tensors of arrays and of Python's numbers and lists."""
     known = [value for value in inputs if isinstance(value, Value)]
     dtypes = [value.dtype for value in known] or [v.dtype for v in inputs if hasattr(v, "dtype")]
@@ -197,7 +197,7 @@ def _as_values(op: Op, inputs: Sequence[Any]) -> list[Any]:
             is_empty = isinstance(value, list | tuple) and not value
             values.append(tensor_on(cpu(0), value, np.int64 if is_empty else None))
         else:
-            values.append(operand(tensor_on(_home(known), value, _weak_dtype(value, like))))
+            values.append(operand(tensor_on(_home(known), value, weak_dtype(value, like))))
     return values
 
 
@@ -210,7 +210,7 @@ def _home(neighbours: Sequence[Value]) -> Device:
     return scopes.chosen_device() or (first._buffer.device if isinstance(first, Tensor) else cpu(0))
 
 
-def _weak_dtype(value: Any, like: DType | None) -> DType | None:
+def weak_dtype(value: Any, like: DType | None) -> DType | None:
     """Python's numbers take the other operands' dtype, unless that would change their kind."""
     if like is None or hasattr(value, "dtype"):
         return None

@@ -1,15 +1,21 @@
-"""Importing other libraries' tensors. `Tensor.__dlpack__` is the way back."""
+"""Tensors of memory that the runtime did not allocate. `Tensor.__dlpack__` is the way back."""
 
 from __future__ import annotations
 
+import math
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
+
+import numpy as np
 
 from modfs.errors import InvalidArgument, Unimplemented
 from modfs.runtime.devices import capsules
+from modfs.runtime.devices.base import CPU, Device, cpu
 from modfs.runtime.execution.buffers import Buffer
 from modfs.runtime.execution.context import scopes
-from modfs.runtime.foreign import from_host, host_device
-from modfs.runtime.tensors import Tensor
+from modfs.runtime.specs import Array, as_dtype
+from modfs.runtime.tensors import Tensor, adopt
 
 
 def from_dlpack(source: Any, *, copy: bool | None = None) -> Tensor:
@@ -24,14 +30,14 @@ def from_dlpack(source: Any, *, copy: bool | None = None) -> Tensor:
     capsule = source if capsules.is_capsule(source) else _export(source)
     header = capsules.header_of(capsule)
     if copy is False:  # Refuse while the capsule is still of use to the caller.
-        host_device(copy=False)
+        _host_device(copy=False)
         if not header.is_compact():
             shape, strides = header.shape[: header.ndim], header.strides[: header.ndim]
             raise InvalidArgument(
                 f"the shape {tuple(shape)} with strides {tuple(strides)} is not compact and "
                 "row-major, so it cannot be imported with copy=False"
             )
-    return from_host(capsules.unpack(capsule), copy=copy)
+    return _from_host(capsules.unpack(capsule), copy=copy)
 
 
 def _place(source: Any) -> tuple[int, int]:
@@ -61,3 +67,85 @@ def _from_device(source: Any, place: tuple[int, int], copy: bool | None) -> Tens
             data, spec = device.from_dlpack(source, copy=copy)
             return Tensor(Buffer(device, spec, data))
     raise Unimplemented(f"the context has no device for DLPack's device {place}")
+
+
+class _Lease:
+    """The base of every array over the memory, so it ends when the last view or export does."""
+
+    def __init__(self, deallocator: Callable[[], object] | None) -> None:
+        self._deallocator = deallocator
+        self._pinned: Array | None = None
+
+    def bytes_of(self, memory: Any, size: int) -> Array:
+        if isinstance(memory, int):
+            address = memory
+            if isinstance(memory, bool) or not (1 if size else 0) <= address < 1 << 64:
+                raise ValueError(f"{address} is not an address")
+        else:
+            self._pinned = np.frombuffer(memory, np.uint8)
+            if self._pinned.size < size:
+                raise ValueError(f"it has {self._pinned.size} bytes, and {size} are needed")
+            address = self._pinned.ctypes.data
+        # NumPy takes a null address for no array at all, even when there is nothing to read.
+        layout = {"data": (address or 1, True), "shape": (size,), "typestr": "|u1", "version": 3}
+        self.__array_interface__ = layout
+        return np.asarray(self)
+
+    def end(self) -> None:
+        self._pinned = None  # First, or the deallocator could not close an `mmap`.
+        deallocator, self._deallocator = self._deallocator, None
+        if deallocator is not None:
+            deallocator()
+
+    __del__ = end
+
+
+def wrap(
+    memory: Any,
+    dtype: Any,
+    shape: Iterable[int],
+    deallocator: Callable[[], object] | None = None,
+) -> Tensor:
+    """Return a tensor of row-major host memory: an address, or an object such as an `mmap`.
+
+    The runtime never writes to it. `deallocator()` runs exactly once: when the last tensor, view,
+    export and pending op that uses the memory has gone, or at once if this call fails.
+    """
+    if deallocator is not None and not callable(deallocator):
+        raise InvalidArgument(f"the deallocator {deallocator!r:.60} cannot be called")
+    lease = _Lease(deallocator)
+    try:
+        return _from_host(_array(lease, memory, dtype, shape), copy=False)
+    except BaseException:
+        lease.end()
+        raise
+
+
+def _array(lease: _Lease, memory: Any, dtype: Any, shape: Iterable[int]) -> Array:
+    known = as_dtype(dtype)
+    try:
+        if not np.dtype(dtype).isnative:
+            raise ValueError("its bytes are not in this machine's order")
+        sizes = tuple(map(operator.index, shape))
+        if min(sizes, default=0) < 0:
+            raise ValueError("a dimension is negative")
+        return lease.bytes_of(memory, math.prod(sizes) * known.itemsize).view(known).reshape(sizes)
+    except (BufferError, OverflowError, TypeError, ValueError) as error:
+        given = f"this {type(memory).__name__} as {known} of shape {shape}"
+        raise InvalidArgument(f"cannot wrap {given}: {error}") from None
+
+
+def _from_host(array: Array, *, copy: bool | None) -> Tensor:
+    """Return a tensor of somebody else's array, on the chosen device."""
+    device = _host_device(copy=copy)
+    if not copy and isinstance(device, CPU) and array.flags.c_contiguous:
+        return adopt(array, device, owned=False)
+    return adopt(np.array(array, order="C"), device)
+
+
+def _host_device(*, copy: bool | None) -> Device:
+    """Return the device to which host memory is imported."""
+    device = (scopes.chosen_device() if scopes.graph is None else None) or cpu(0)
+    if copy is False and not isinstance(device, CPU):
+        raise InvalidArgument(f"host memory cannot reach {device.name} without a copy")
+    return device

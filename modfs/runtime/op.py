@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from modfs.errors import AlreadyExists, Error, InvalidArgument
+from modfs.errors import AlreadyExists, Error, Internal, InvalidArgument, ResourceExhausted
 from modfs.runtime.specs import Spec
 
 _MOST_CACHED_SPECS = 1024
@@ -86,6 +86,13 @@ class Op:
         """Return an error that names this op and what it was given."""
         given = [*map(str, specs), *(f"{name}={value!s:.60}" for name, value in attrs.items())]
         return kind(f"{self.name}({', '.join(given)}): {reason}")
+
+
+def error_class(error: Exception) -> type[Error]:
+    """Return the class of modfs's error that stands for what a kernel raised."""
+    if isinstance(error, MemoryError):
+        return ResourceExhausted
+    return InvalidArgument if isinstance(error, ValueError | IndexError) else Internal
 
 
 OPS: dict[str, Op] = {}

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from modfs.runtime.execution.context import device
 from modfs.runtime.op import OPS
+from modfs.runtime.ops.indexing import getitem
 from modfs.runtime.specs import DType, Shape, Spec
 
 
@@ -62,6 +63,4 @@ class Value:
     __neg__, __abs__, __invert__ = _unary("Negative"), _unary("Abs"), _unary("LogicalNot")
 
     def __getitem__(self, index: Any) -> Any:
-        from modfs.runtime.ops.indexing import getitem
-
         return getitem(self, index)

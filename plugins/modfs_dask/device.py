@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import functools
+import operator
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
-from typing import Any
+from typing import Any, Self, TypeVar
 
 from distributed import Client, Future, KilledWorker
 
@@ -15,9 +17,9 @@ from modfs import runtime as rt
 from modfs.errors import Error, Internal, Unavailable
 from modfs.runtime.devices.pieces import Piece
 from modfs.runtime.specs import Array
-from modfs_dask import pieces, tasks
-from modfs_dask.checkpoints import WorkerHost
+from modfs_dask import tasks
 
+_Result = TypeVar("_Result")
 _POLL_SECONDS = 0.25
 # The scheduler keeps a task's arguments for as long as its result lives.
 _MOST_BYTES_IN_A_TASK = 16 * 1024
@@ -119,7 +121,14 @@ class RemoteDevice(rt.Device):
         self, piece: Piece, inputs: Sequence[tuple[rt.Device, Any]]
     ) -> list[RemoteData]:
         reached = [data if self._reaches(at) else self.receive(at, data) for at, data in inputs]
-        return pieces.send(self, piece, reached)
+        # Dask looks inside its arguments' tuples, which is slow, but not inside the function.
+        whole = self.submit(functools.partial(tasks.run_piece, piece), *reached).wait()
+        return [whole] if len(piece.outputs) == 1 else self._items(whole, range(len(piece.outputs)))
+
+    def _items(self, whole: RemoteData, indices: Iterable[int]) -> list[RemoteData]:
+        """Give items of a sequence a future each, so that each is freed by itself."""
+        items = [self.submit(operator.getitem, whole, index) for index in indices]
+        return [item.wait() for item in items]
 
     def _reaches(self, source: rt.Device) -> bool:
         """Whether a task on this worker can read that device's data for itself."""
@@ -130,8 +139,16 @@ class RemoteDevice(rt.Device):
             return self.submit(tasks.keep, data).wait()
         return super().receive(source, data)
 
-    def host(self) -> WorkerHost:
-        return WorkerHost(self)
+    def host(self) -> Self:
+        return self
+
+    def run(
+        self, function: Callable[[list[Array]], tuple[_Result, list[Array]]], handles: Sequence[Any]
+    ) -> tuple[_Result, list[RemoteData]]:
+        """Do as a `checkpoint.Host` does, so that the worker writes and reads its own shards."""
+        whole = self.submit(functools.partial(tasks.run_for_checkpoint, function), *handles).wait()
+        result, count = self.submit(operator.getitem, whole, -1).fetch()
+        return result, self._items(whole, range(count))
 
     def check(self) -> None:
         """Raise `Unavailable` if the worker is already known to be lost."""

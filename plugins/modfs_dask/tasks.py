@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from distributed import Worker, get_worker, secede
 from distributed.worker import get_data_from_worker
 
 from modfs import runtime as rt
 from modfs.errors import Internal, Unavailable, Unimplemented
 from modfs.files.travel import Setup
+from modfs.runtime.devices.base import cpu
+from modfs.runtime.devices.pieces import Piece
 from modfs.runtime.op import OPS
 from modfs.runtime.ops.libraries import library_sources
 
@@ -93,17 +94,35 @@ def replace(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 
 
 def run_op(name: str, attrs: Mapping[str, Any], *inputs: Any) -> Any:
-    op = OPS.get(name)
-    if op is None or op.kernel is None:
-        raise Unimplemented(f"the worker has no op {name}; load its library with rt.load_library")
-    with np.errstate(all="ignore"):
-        result = np.asarray(op.kernel(np, *inputs, **attrs))
+    _require_kernels([name])
+    op = OPS[name]
+    result = cpu(0).execute(op, inputs, attrs)
     specs = tuple(rt.Spec(array.dtype, array.shape) for array in inputs)
     given, promised = rt.Spec(result.dtype, result.shape), op.infer(specs, attrs)
     if given[:2] != promised[:2]:
         reason = f"its kernel gave {given}, and its shape rule {promised}"
         raise op.refusal(specs, attrs, reason, Internal)
     return result
+
+
+def run_piece(piece: Piece, *inputs: Any) -> Any:
+    """Return the outputs. A lone one comes bare, which saves the task that would pick it out."""
+    _require_kernels(step.op for step in piece.steps)
+    outputs = piece.run(inputs, cpu(0).put, cpu(0).execute)
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _require_kernels(names: Iterable[str]) -> None:
+    for name in names:
+        if name not in OPS or OPS[name].kernel is None:
+            advice = "load its library with rt.load_library"
+            raise Unimplemented(f"the worker has no op {name}; {advice}")
+
+
+def run_for_checkpoint(function: Callable[..., Any], *arrays: Any) -> list[Any]:
+    """Return the new arrays, which stay here, and last what the client fetches."""
+    result, made = function(list(arrays))
+    return [*made, (result, len(made))]
 
 
 def keep(array: Any) -> Any:

@@ -7,18 +7,16 @@ import functools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from modfs.checkpoint import Host
 from modfs.errors import InvalidArgument, Unimplemented
 from modfs.runtime.devices import capsules
+from modfs.runtime.devices.pieces import Piece
+from modfs.runtime.op import Op
 from modfs.runtime.specs import Array, Spec
-
-if TYPE_CHECKING:
-    from modfs.checkpoint import Host
-    from modfs.runtime.devices.pieces import Piece
-    from modfs.runtime.op import Op
 
 _NAME = re.compile(
     r"(?:/job:(?P<job>\w+))?(?:/task:(?P<task>\d+))?/(?:device:)?(?P<kind>[a-z]\w*):(?P<index>\d+)",

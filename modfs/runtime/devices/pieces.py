@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from modfs.errors import Error
-from modfs.runtime.execution.buffers import _kind
-from modfs.runtime.op import OPS, Op
+from modfs.runtime.op import OPS, Op, error_class
 from modfs.runtime.specs import Array, Spec
 
 
@@ -49,7 +48,7 @@ class Piece(NamedTuple):
                 raise
             except Exception as error:
                 specs = [self.specs[value] for value in step.inputs]
-                raise op.refusal(specs, step.attrs, error, _kind(error)) from error
+                raise op.refusal(specs, step.attrs, error, error_class(error)) from error
             for value in {*step.inputs, number}:
                 if last_use[value] == number and value not in self.outputs:
                     del values[value]

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from modfs.errors import Error, FailedPrecondition, Internal, InvalidArgument, ResourceExhausted
+from modfs.errors import Error, FailedPrecondition, Internal
 from modfs.runtime.devices.base import Device
+from modfs.runtime.op import Op, error_class
 from modfs.runtime.specs import Spec
-
-if TYPE_CHECKING:
-    from modfs.runtime.op import Op
 
 
 class Failure:
@@ -94,7 +92,7 @@ def compute(
     except Error:
         raise
     except Exception as error:
-        raise op.refusal([buffer.spec for buffer in inputs], attrs, error, _kind(error)) from error
+        raise op.refusal([b.spec for b in inputs], attrs, error, error_class(error)) from error
     if device.holds_arrays:
         if data.shape != spec.shape or (data.dtype is not spec.dtype and data.dtype != spec.dtype):
             reason = f"its kernel gave {Spec(data.dtype, data.shape)}, and its shape rule {spec}"
@@ -124,9 +122,3 @@ def _spare(inputs: Sequence[Buffer], result: Buffer) -> Buffer | None:
         if is_last_use and buffer.device is result.device and buffer.spec[:2] == result.spec[:2]:
             return buffer
     return None
-
-
-def _kind(error: Exception) -> type[Error]:
-    if isinstance(error, MemoryError):
-        return ResourceExhausted
-    return InvalidArgument if isinstance(error, ValueError | IndexError) else Internal

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+from typing import Any, Literal, Protocol, Self, get_args
 
 from modfs.errors import AlreadyExists, Error, InvalidArgument, NotFound, Unavailable
 from modfs.runtime.devices.base import Device, cpu, full_name, local_kind
 from modfs.runtime.devices.plugins import available_devices, devices_of
-from modfs.runtime.execution.worker import Worker
-
-if TYPE_CHECKING:
-    from modfs.runtime.execution.partition import Batch
-    from modfs.runtime.graphs.graph import Graph
+from modfs.runtime.execution.worker import Job, Worker
+from modfs.runtime.op import Op
 
 Placement = Literal["explicit", "warn", "silent"]
 
@@ -122,6 +119,30 @@ class Context:
 _DEFAULT = Context()
 
 
+class GraphBuilder(Protocol):
+    """What takes the ops in a graph's `with` block."""
+
+    def _add(self, op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+        """Add a node, and return what stands for its result."""
+
+
+class Deferrer(Protocol):
+    """What holds back the kernels of a function's call."""
+
+    @property
+    def has_begun(self) -> bool:
+        """Once one kernel is held back, all that follows must be, to keep its order."""
+
+    def takes(self, op: Op, device: Device) -> bool:
+        """Whether this kernel is to be held back."""
+
+    def submit(self, job: Job) -> None:
+        """Hold back a job that has taken its holds."""
+
+    def finish(self) -> None:
+        """Run what has been held back, and raise its failure."""
+
+
 class Scopes(threading.local):
     """The `with` blocks that this thread is in."""
 
@@ -129,8 +150,8 @@ class Scopes(threading.local):
         self.context = _DEFAULT
         self.outer_contexts: list[Context] = []
         self.device: str | None = None
-        self.graph: Graph | None = None
-        self.batch: Batch | None = None
+        self.graph: GraphBuilder | None = None
+        self.batch: Deferrer | None = None
         self.variables_made = 0  # Tracing watches this.
         self.tapes: list[Any] = []
 

@@ -18,7 +18,6 @@ from modfs.runtime.execution.buffers import Buffer, Failure, compute
 from modfs.runtime.execution.context import scopes
 from modfs.runtime.execution.worker import Job
 from modfs.runtime.op import OPS, Op
-from modfs.runtime.values import Value
 
 _MOST_INLINED_BYTES = 64 << 10
 
@@ -27,7 +26,7 @@ _Lane = tuple[Device, bool]
 
 
 @contextmanager
-def partitioned(inputs: Sequence[Value]) -> Iterator[None]:
+def partitioned(inputs: Sequence[object]) -> Iterator[None]:
     """Gather the kernels of a call, and run them when it ends or a result is needed."""
     if (
         scopes.batch is not None
@@ -56,14 +55,12 @@ class Batch:
 
     @property
     def has_begun(self) -> bool:
-        """Once one kernel is held back, all that follows must be, to keep its order."""
         return bool(self._jobs or self._failure)
 
     def takes(self, op: Op, device: Device) -> bool:
         return self.has_begun or _lane(op, device)[1]
 
     def submit(self, job: Job) -> None:
-        """Hold back a job that has taken its holds."""
         # No batch waits for another, or two threads that share variables could wait forever.
         for buffer in (*job.inputs, job.replaces):
             if buffer and buffer.ready is not self._ready:
@@ -79,7 +76,6 @@ class Batch:
             raise self._failure.error
 
     def finish(self) -> None:
-        """Run what has been held back, and raise its failure."""
         self.flush()
         if self._failure:
             raise self._failure.error

@@ -8,13 +8,11 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from modfs.errors import Error, FailedPrecondition, Internal
 from modfs.runtime.execution.buffers import Buffer, Failure, compute
-
-if TYPE_CHECKING:
-    from modfs.runtime.op import Op
+from modfs.runtime.op import Op
 
 _IDLE_SECONDS = 0.05
 

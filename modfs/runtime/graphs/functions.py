@@ -12,7 +12,7 @@ from typing import Any
 from modfs.errors import InvalidArgument
 from modfs.runtime.execution.context import scopes
 from modfs.runtime.execution.partition import partitioned
-from modfs.runtime.graphs.graph import PLACEHOLDER, VARIABLE, Graph, Node, Symbol
+from modfs.runtime.graphs.graph import PLACEHOLDER, VARIABLE, Graph, Node, Symbol, current_graph
 from modfs.runtime.graphs.interpreter import evaluate, prune
 from modfs.runtime.op import Op, define
 from modfs.runtime.ops.state import IDENTITY
@@ -66,7 +66,7 @@ class Function:
             raise InvalidArgument(f"{self!r} takes {len(self._own)} inputs, not {len(arguments)}")
         values = [*map(self._argument, self._own, arguments), *self.captures]
         results = CALL(*values, function=self)
-        return scopes.graph.nodes[-1] if scopes.graph and not results else results
+        return graph.nodes[-1] if not results and (graph := current_graph()) else results
 
     @property
     def _own(self) -> tuple[Symbol, ...]:
@@ -199,7 +199,7 @@ class _Call(Op):
         So a gradient uses the very values that the call computed, and neither repeats an effect
         nor reads a variable again.
         """
-        graph, function = scopes.graph, attrs["function"]
+        graph, function = current_graph(), attrs["function"]
         if graph and function.outputs and any(tape._watches(inputs) for tape in scopes.tapes):
             return inline(graph, function, inputs)
         return super().__call__(*inputs, **attrs)

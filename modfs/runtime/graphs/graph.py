@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from modfs.errors import AlreadyExists, InvalidArgument, NotFound
 from modfs.runtime.dispatch import split_constants
-from modfs.runtime.execution.context import scopes
+from modfs.runtime.execution.context import GraphBuilder, scopes
 from modfs.runtime.op import Op, define
 from modfs.runtime.specs import Shape, Spec, as_dtype
 from modfs.runtime.tensors import Tensor, Variable
@@ -109,7 +109,7 @@ class Graph:
         self._nodes: dict[str, Node] = {}
         self._captured: dict[object, Symbol] = {}
         self._counters: dict[str, int] = {}
-        self._outer: list[Graph | None] = []
+        self._outer: list[GraphBuilder | None] = []
         self._control_inputs: tuple[Node, ...] = ()
         self._colocated_with: tuple[str, ...] = ()
 
@@ -246,12 +246,10 @@ class Graph:
         if node.op is VARIABLE:
             self._captured.setdefault(node.attrs["variable"], node.outputs[0])
 
-    def _add(
-        self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], name: str | None = None
-    ) -> Any:
+    def _add(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Any:
         symbols = tuple(map(self._capture, inputs))
         constraints = scopes.device, self._control_inputs, self._colocated_with
-        node = Node(self, self._name(op, name), op, symbols, dict(attrs), *constraints)
+        node = Node(self, self._name(op, None), op, symbols, dict(attrs), *constraints)
         self._nodes[node.name] = node
         return node.outputs if op.expand else node.outputs[0]
 
@@ -294,3 +292,8 @@ class Graph:
         if not isinstance(node, Node) or node.graph is not self:
             raise InvalidArgument(f"{item!r} is not of this graph")
         return node
+
+
+def current_graph() -> Graph | None:
+    """Return the graph in whose `with` block this thread is."""
+    return cast("Graph | None", scopes.graph)

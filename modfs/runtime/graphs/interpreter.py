@@ -8,7 +8,15 @@ from typing import Any
 
 from modfs.errors import InvalidArgument
 from modfs.runtime.execution.context import device, scopes
-from modfs.runtime.graphs.graph import CONSTANT, PLACEHOLDER, VARIABLE, Node, Symbol
+from modfs.runtime.graphs.graph import (
+    CONSTANT,
+    PLACEHOLDER,
+    VARIABLE,
+    Graph,
+    Node,
+    Symbol,
+    current_graph,
+)
 from modfs.runtime.graphs.placement import place
 from modfs.runtime.tensors import move
 from modfs.runtime.values import Value
@@ -64,11 +72,12 @@ def evaluate(
     last_use: dict[Symbol, Node | None] = {s: node for node in nodes for s in node.inputs}
     last_use.update(dict.fromkeys(fetches))
     values = dict(feeds)
+    graph = current_graph()
     copies: dict[Node, Node] = {}
     for node in nodes:
         if node.op is PLACEHOLDER:
             continue
-        with _blaming(node), device(devices[node] or scopes.device), _ordered(node, copies):
+        with _blaming(node), device(devices[node] or scopes.device), _ordered(graph, node, copies):
             results = _run(node, _take_inputs(node, values, last_use))
         values.update(
             (symbol, result)
@@ -76,8 +85,8 @@ def evaluate(
             if symbol in last_use and symbol not in feeds
         )
         del results
-        if scopes.graph is not None and node.op not in (CONSTANT, VARIABLE):
-            copies[node] = next(reversed(scopes.graph._nodes.values()))
+        if graph is not None and node.op not in (CONSTANT, VARIABLE):
+            copies[node] = next(reversed(graph._nodes.values()))
     return [values[symbol] for symbol in fetches]
 
 
@@ -104,12 +113,14 @@ def _run(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
     return result if node.op.expand else [result]
 
 
-def _ordered(node: Node, copies: Mapping[Node, Node]) -> AbstractContextManager[None]:
+def _ordered(
+    graph: Graph | None, node: Node, copies: Mapping[Node, Node]
+) -> AbstractContextManager[None]:
     """Carry a node's control dependencies into the graph that is being built."""
-    if scopes.graph is None:
+    if graph is None:
         return nullcontext()
     before = [copies[other] for other in node.control_inputs if other in copies]
-    return scopes.graph.control_dependencies(*before)
+    return graph.control_dependencies(*before)
 
 
 class _blaming(AbstractContextManager[None]):

@@ -53,14 +53,12 @@ def _import_jax() -> Any:
 class _Flat(Graph):
     """A graph that takes a function's nodes in place of each call."""
 
-    def _add(
-        self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], name: str | None = None
-    ) -> Any:
+    def _add(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Any:
         if op is CALL:
             return inline(self, attrs["function"], inputs)
         if op.kernel is None:
             raise Unimplemented(f"XLA cannot compile {op.name}; run it in a session without jit")
-        return super()._add(op, inputs, attrs, name)
+        return super()._add(op, inputs, attrs)
 
 
 class _Program:

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from modfs.errors import InvalidArgument
-from modfs.runtime.dispatch import _weak_dtype
+from modfs.runtime.dispatch import weak_dtype
 from modfs.runtime.execution.context import scopes
 from modfs.runtime.graphs.graph import VARIABLE, Graph, Node, Symbol
 from modfs.runtime.graphs.interpreter import check_fed, evaluate, prune, resolve_devices
+from modfs.runtime.graphs.jit import compiled
 from modfs.runtime.tensors import Tensor, Variable, tensor
 from modfs.runtime.values import Value
 
@@ -79,8 +80,6 @@ class Session:
 
         plan: _Plan = interpreted
         if self._jit:
-            from modfs.runtime.graphs.jit import compiled
-
             plan = compiled(nodes, fed, fetches)
         if len(self._plans) >= _MOST_CACHED_PLANS:
             self._plans.clear()
@@ -103,7 +102,7 @@ def _as_feed(symbol: Symbol, data: Any) -> Value:
         if isinstance(data, Tensor | Variable):
             value = _snapshot(data)
         else:
-            value = tensor(data, _weak_dtype(data, symbol.dtype))
+            value = tensor(data, weak_dtype(data, symbol.dtype))
     except InvalidArgument as error:
         raise InvalidArgument(f"cannot feed {symbol.name!r}: {error}") from error
     if not symbol.spec.admits(value.spec):

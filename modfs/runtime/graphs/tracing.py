@@ -136,10 +136,8 @@ class _Recording(Graph):
         handles = [(symbol, handle()) for symbol, handle in reversed(self._handles)]
         return self._outer_values | {s: handle for s, handle in handles if handle is not None}
 
-    def _add(
-        self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], name: str | None = None
-    ) -> Any:
-        result = super()._add(op, inputs, attrs, name)
+    def _add(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Any:
+        result = super()._add(op, inputs, attrs)
         if op.variable or op.expand:
             node = next(reversed(self._nodes.values()))
             node.control_inputs += self._last_access

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from modfs.errors import InvalidArgument
 from modfs.runtime.devices.base import Device, full_name
-from modfs.runtime.dispatch import _as_values
+from modfs.runtime.dispatch import as_values
 from modfs.runtime.execution.buffers import Buffer
 from modfs.runtime.execution.context import Context, device, scopes
 from modfs.runtime.op import OPS, Op, define
@@ -71,7 +71,7 @@ class _Crossing(Op):
     def __call__(self, *inputs: Any, **attrs: Any) -> Any:
         with device(None):
             read = [value.read() if isinstance(value, Variable) else value for value in inputs]
-            values = _as_values(self, read)
+            values = as_values(self, read)
             if scopes.graph is not None:
                 return super().__call__(*values, **attrs)
             tapes = [tape for tape in scopes.tapes if tape._watches(values)]

@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import xxhash
+
+from modfs.checkpoint import Host
 from modfs.errors import Error, FailedPrecondition, Internal
 from modfs.runtime.devices.base import Device
 from modfs.runtime.devices.pieces import Piece
-from modfs.runtime.execution.buffers import Buffer, _kind, compute
-from modfs.runtime.op import Op
+from modfs.runtime.execution.buffers import Buffer, compute
+from modfs.runtime.op import Op, error_class
 from modfs.runtime.ops.state import IDENTITY
-from modfs.runtime.parallel.replicas import Replicas
 from modfs.runtime.specs import Array, Spec
 from modfs.runtime.tensors import Tensor
 
@@ -39,10 +42,7 @@ class Mirror(Device):
         first, *others = self.each(lambda index: self.devices[index].get(data[index]))
         for device, other in zip(self.devices[1:], others, strict=True):
             if other is not first and other.tobytes() != first.tobytes():
-                raise FailedPrecondition(
-                    f"a tensor on {self.name} has no single value, since "
-                    f"{self.devices[0].name} and {device.name} differ; unpack or all-reduce it"
-                )
+                raise self.disagreement(device)
         return first
 
     def execute(self, op: Op, inputs: Sequence[_Parts], attrs: Mapping[str, Any]) -> _Parts:
@@ -52,7 +52,7 @@ class Mirror(Device):
             except Error:
                 raise
             except Exception as error:
-                raise _kind(error)(f"{op.name}: {error}") from error
+                raise error_class(error)(f"{op.name}: {error}") from error
 
         return self.each(run, sum(map(self._elements, inputs)) if self._is_local else 0)
 
@@ -115,6 +115,13 @@ class Mirror(Device):
             raise self._blame(index, errors[index]) from errors[index]
         return tuple(results[index] for index in indices)
 
+    def disagreement(self, other: Device) -> Error:
+        """Return the error for a tensor whose value on `other` is not the first component's."""
+        return FailedPrecondition(
+            f"a tensor on {self.name} has no single value, since "
+            f"{self.devices[0].name} and {other.name} differ; unpack or all-reduce it"
+        )
+
     def _elements(self, data: _Parts) -> int:
         first = self.devices[0]
         return first._elements(data[0]) if isinstance(first, Mirror) else math.prod(data[0].shape)
@@ -124,6 +131,41 @@ class Mirror(Device):
         if isinstance(error, Error):
             return type(error)(f"{error.message} ({where})", error.uri)
         return Internal(f"{error!r} ({where})")
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """The components' hosts as one. The first does the work, and the others copy from it."""
+
+    mirror: Mirror
+    hosts: tuple[Host, ...]
+
+    def run(
+        self, function: Callable[[list[Array]], tuple[_T, list[Array]]], handles: Sequence[Any]
+    ) -> tuple[_T, list[Any]]:
+        if handles:
+            self._require_equal(handles)
+        result, made = self.hosts[0].run(function, [parts[0] for parts in handles])
+        devices = self.mirror.devices
+        copies = self.mirror.each(
+            lambda i: [devices[i].receive(devices[0], data) for data in made] if i else made
+        )
+        return result, list(zip(*copies, strict=True))
+
+    def _require_equal(self, handles: Sequence[Any]) -> None:
+        first, *others = self.mirror.each(
+            lambda i: self.hosts[i].run(_digest, [parts[i] for parts in handles])[0]
+        )
+        for device, other in zip(self.mirror.devices[1:], others, strict=True):
+            if other != first:
+                raise self.mirror.disagreement(device)
+
+
+def _digest(arrays: list[Array]) -> tuple[bytes, list[Array]]:
+    hasher = xxhash.xxh3_128()
+    for array in arrays:
+        hasher.update(array.ravel().view("uint8").data)
+    return hasher.digest(), []
 
 
 def _received(device: Device, source: Device, data: Any) -> Any:
@@ -142,13 +184,11 @@ def depth(device: Device) -> int:
     return 1 + max(map(depth, device.devices)) if isinstance(device, Mirror) else 0
 
 
-def run_on(
-    device: Device, op: Op, inputs: Sequence[Tensor], attrs: Mapping[str, Any] = {}
-) -> Tensor:
+def run_on(device: Device, op: Op, inputs: Sequence[Tensor]) -> Tensor:
     """Run a kernel at once, unseen by tapes and whatever the placement policy."""
-    spec = op.infer(tuple(value.spec for value in inputs), attrs)
+    spec = op.infer(tuple(value.spec for value in inputs), {})
     result = Buffer(device, Spec(spec.dtype, spec.shape))
-    compute(op, [value._buffer for value in inputs], attrs, result, False)
+    compute(op, [value._buffer for value in inputs], {}, result, False)
     return Tensor(result)
 
 
