@@ -12,7 +12,7 @@ from modfs.runtime.devices.base import CPU, Device, cpu
 from modfs.runtime.execution import policy
 from modfs.runtime.execution.buffers import Buffer, Operand, compute
 from modfs.runtime.execution.context import scopes
-from modfs.runtime.execution.worker import Job
+from modfs.runtime.execution.pending import Job
 from modfs.runtime.op import OPS, Op
 from modfs.runtime.specs import DType, Spec, is_floating
 from modfs.runtime.tensors import Tensor, Variable, operand, tensor_on

@@ -15,7 +15,7 @@ from distributed import Client, Future, KilledWorker
 
 from modfs import runtime as rt
 from modfs.errors import Error, Internal, Unavailable
-from modfs.runtime.devices.pieces import Piece
+from modfs.runtime.devices.subgraphs import Piece
 from modfs.runtime.specs import Array
 from modfs_dask import tasks
 

@@ -17,7 +17,7 @@ from modfs import runtime as rt
 from modfs.errors import Internal, Unavailable, Unimplemented
 from modfs.files.travel import Setup
 from modfs.runtime.devices.base import cpu
-from modfs.runtime.devices.pieces import Piece
+from modfs.runtime.devices.subgraphs import Piece
 from modfs.runtime.op import OPS
 from modfs.runtime.ops.libraries import library_sources
 

@@ -14,7 +14,7 @@ import numpy as np
 from modfs.checkpoint import Host
 from modfs.errors import InvalidArgument, Unimplemented
 from modfs.runtime.devices import capsules
-from modfs.runtime.devices.pieces import Piece
+from modfs.runtime.devices.subgraphs import Piece
 from modfs.runtime.op import Op
 from modfs.runtime.specs import Array, Spec
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol, Self, get_args
 from modfs.errors import AlreadyExists, Error, InvalidArgument, NotFound, Unavailable
 from modfs.runtime.devices.base import Device, cpu, full_name, local_kind
 from modfs.runtime.devices.plugins import available_devices, devices_of
-from modfs.runtime.execution.worker import Job, Worker
+from modfs.runtime.execution.pending import Job, Worker
 from modfs.runtime.op import Op
 
 Placement = Literal["explicit", "warn", "silent"]

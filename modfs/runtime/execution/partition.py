@@ -13,10 +13,10 @@ import numpy as np
 
 from modfs.errors import Error, Internal
 from modfs.runtime.devices.base import CPU, Device
-from modfs.runtime.devices.pieces import Piece, Step
+from modfs.runtime.devices.subgraphs import Piece, Step
 from modfs.runtime.execution.buffers import Buffer, Failure, compute
 from modfs.runtime.execution.context import scopes
-from modfs.runtime.execution.worker import Job
+from modfs.runtime.execution.pending import Job
 from modfs.runtime.op import OPS, Op
 
 _MOST_INLINED_BYTES = 64 << 10

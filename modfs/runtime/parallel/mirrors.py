@@ -13,7 +13,7 @@ import xxhash
 from modfs.checkpoint import Host
 from modfs.errors import Error, FailedPrecondition, Internal
 from modfs.runtime.devices.base import Device
-from modfs.runtime.devices.pieces import Piece
+from modfs.runtime.devices.subgraphs import Piece
 from modfs.runtime.execution.buffers import Buffer, compute
 from modfs.runtime.op import Op, error_class
 from modfs.runtime.ops.state import IDENTITY
