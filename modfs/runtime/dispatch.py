@@ -10,12 +10,12 @@ import numpy as np
 from modfs.errors import InvalidArgument
 from modfs.runtime.devices.base import CPU, Device, cpu
 from modfs.runtime.execution import policy
-from modfs.runtime.execution.buffers import Buffer, Operand, compute
+from modfs.runtime.execution.buffers import Buffer, UnplacedBuffer, compute
 from modfs.runtime.execution.context import scopes
-from modfs.runtime.execution.pending import Job
+from modfs.runtime.execution.pending import PendingOp
 from modfs.runtime.op import OPS, Op
 from modfs.runtime.specs import DType, Spec, is_floating
-from modfs.runtime.tensors import Tensor, Variable, operand, tensor_on
+from modfs.runtime.tensors import Tensor, Variable, tensor_on, unplaced
 from modfs.runtime.values import Value
 
 
@@ -28,11 +28,15 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
         buffers.append(value._buffer)
         specs.append(value.spec)
     now = scopes.__dict__  # Each look at a thread-local has to find the thread.
-    is_scoped = now["graph"] is not None or now["tapes"] or now["device"] or now["batch"]
+    is_scoped = now["graph"] is not None or now["tapes"] or now["device"] or now["partitioner"]
     if is_scoped or op.expand or op.variable or op.constants or not buffers:
         return _apply_in_full(op, inputs, attrs)
     first = buffers[0]
-    if type(first.device) is not CPU or type(first) is Operand or not now["context"]._is_plain:
+    if (
+        type(first.device) is not CPU
+        or type(first) is UnplacedBuffer
+        or not now["context"]._is_plain
+    ):
         return _execute(op, inputs, attrs, None)
     # The commonest case, in which a small op's cost is that of these lines.
     spec = op.infer(tuple(specs), attrs)
@@ -86,7 +90,7 @@ def _execute(
             on_host = _start(op, inputs, attrs, Buffer(device, Spec(*spec[:2])), None)
             return _execute(OPS["Identity"], [on_host], {}, replaces)
     result = Buffer(device, spec if spec.value is None else Spec(spec.dtype, spec.shape))
-    if has_moved or scopes.context._worker or scopes.batch:
+    if has_moved or scopes.context._queue or scopes.partitioner:
         return _start(op, inputs, attrs, result, replaces)
     compute(op, buffers, attrs, result, False)
     return Tensor(result)
@@ -99,30 +103,34 @@ def _start(
     result: Buffer,
     replaces: Buffer | None,
 ) -> Tensor:
-    """Run a kernel as a job, which holds its inputs and so may reuse one."""
+    """Run a kernel as a pending op, which holds its inputs and so may reuse one."""
     buffers = [value._buffer for value in inputs]
-    handle = Tensor(result)  # Before the job can run, or it would take the result for unwanted.
-    batch = scopes.batch
-    worker = batch if batch and batch.takes(op, result.device) else scopes.context._worker
+    handle = Tensor(result)  # Before the op can run, or it would take the result for unwanted.
+    partitioner = scopes.partitioner
+    later = (
+        partitioner
+        if partitioner and partitioner.takes(op, result.device)
+        else scopes.context._queue
+    )
     for buffer in buffers:
         if buffer.ready is None and buffer.failure:
             buffer.wait()  # It was given up, which is the caller's mistake, so say so now.
-    job = Job(op, buffers, attrs, result, replaces)
-    job.hold(1)
+    pending = PendingOp(op, buffers, attrs, result, replaces)
+    pending.hold(1)
     for value in inputs:
         if value._moved:
             value._give_up()
-    if worker is not None:
-        worker.submit(job)
+    if later is not None:
+        later.submit(pending)
         return handle
     try:
-        job.run()
+        pending.run()
     except BaseException:
         if replaces:
             replaces.owned = False  # For a moment, the variable that returns to it has no hold.
         raise
     finally:
-        job.hold(-1)
+        pending.hold(-1)
     return handle
 
 
@@ -162,8 +170,8 @@ def _access(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Tensor:
             (new,) = operands
             given = new._buffer
             policy.check_inputs(op, [old, given], attrs, old.device)
-            is_pending = given.data is None or (scopes.batch and scopes.batch.has_begun)
-            if is_pending or given.device is not old.device or type(given) is Operand:
+            is_pending = given.data is None or (scopes.partitioner and scopes.partitioner.has_begun)
+            if is_pending or given.device is not old.device or type(given) is UnplacedBuffer:
                 new = _execute(OPS["Identity"], operands, {}, old)
             variable._tensor = Tensor(new._buffer)
             if new._moved:
@@ -197,11 +205,13 @@ def as_values(op: Op, inputs: Sequence[Any]) -> list[Any]:
             is_empty = isinstance(value, list | tuple) and not value
             values.append(tensor_on(cpu(0), value, np.int64 if is_empty else None))
         else:
-            values.append(operand(tensor_on(_home(known), value, weak_dtype(value, like))))
+            values.append(
+                unplaced(tensor_on(_device_for_unplaced(known), value, weak_dtype(value, like)))
+            )
     return values
 
 
-def _home(neighbours: Sequence[Value]) -> Device:
+def _device_for_unplaced(neighbours: Sequence[Value]) -> Device:
     """Return the device for an operand that has none: where the op is going to run."""
     if scopes.graph is not None:
         return cpu(0)

@@ -69,7 +69,7 @@ def _from_device(source: Any, place: tuple[int, int], copy: bool | None) -> Tens
     raise Unimplemented(f"the context has no device for DLPack's device {place}")
 
 
-class _Lease:
+class _BorrowedMemory:
     """The base of every array over the memory, so it ends when the last view or export does."""
 
     def __init__(self, deallocator: Callable[[], object] | None) -> None:
@@ -113,15 +113,15 @@ def wrap(
     """
     if deallocator is not None and not callable(deallocator):
         raise InvalidArgument(f"the deallocator {deallocator!r:.60} cannot be called")
-    lease = _Lease(deallocator)
+    borrowed = _BorrowedMemory(deallocator)
     try:
-        return _from_host(_array(lease, memory, dtype, shape), copy=False)
+        return _from_host(_array(borrowed, memory, dtype, shape), copy=False)
     except BaseException:
-        lease.end()
+        borrowed.end()
         raise
 
 
-def _array(lease: _Lease, memory: Any, dtype: Any, shape: Iterable[int]) -> Array:
+def _array(borrowed: _BorrowedMemory, memory: Any, dtype: Any, shape: Iterable[int]) -> Array:
     known = as_dtype(dtype)
     try:
         if not np.dtype(dtype).isnative:
@@ -129,7 +129,9 @@ def _array(lease: _Lease, memory: Any, dtype: Any, shape: Iterable[int]) -> Arra
         sizes = tuple(map(operator.index, shape))
         if min(sizes, default=0) < 0:
             raise ValueError("a dimension is negative")
-        return lease.bytes_of(memory, math.prod(sizes) * known.itemsize).view(known).reshape(sizes)
+        return (
+            borrowed.bytes_of(memory, math.prod(sizes) * known.itemsize).view(known).reshape(sizes)
+        )
     except (BufferError, OverflowError, TypeError, ValueError) as error:
         given = f"this {type(memory).__name__} as {known} of shape {shape}"
         raise InvalidArgument(f"cannot wrap {given}: {error}") from None

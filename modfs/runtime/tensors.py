@@ -12,14 +12,14 @@ import numpy as np
 from modfs.errors import InvalidArgument
 from modfs.runtime.devices import capsules
 from modfs.runtime.devices.base import Device, cpu
-from modfs.runtime.execution.buffers import Buffer, Operand, given_up
+from modfs.runtime.execution.buffers import Buffer, UnplacedBuffer, given_up
 from modfs.runtime.execution.context import scopes
 from modfs.runtime.op import OPS
 from modfs.runtime.specs import Array, DType, Spec, as_dtype, is_floating
 from modfs.runtime.values import Value
 
 
-class Concrete(Value):
+class EagerValue(Value):
     """A value whose contents can be asked for."""
 
     __slots__ = ()
@@ -74,7 +74,7 @@ class Concrete(Value):
         return (self[index] for index in range(len(self)))
 
 
-class Tensor(Concrete):
+class Tensor(EagerValue):
     """A handle to a buffer. Make one with `rt.tensor` or `rt.from_dlpack`."""
 
     __slots__ = ("_buffer", "_moved")
@@ -145,10 +145,10 @@ def adopt(array: Array, device: Device, *, owned: bool = True) -> Tensor:
     return Tensor(Buffer(device, Spec(array.dtype, array.shape), device.put(array), owned))
 
 
-def operand(new: Tensor) -> Tensor:
+def unplaced(new: Tensor) -> Tensor:
     """Mark a tensor just made of an argument as free to go wherever its ops run."""
     made = new._buffer
-    return Tensor(Operand(made.device, made.spec, made.data, made.owned))
+    return Tensor(UnplacedBuffer(made.device, made.spec, made.data, made.owned))
 
 
 def _natural(dtype: DType, is_stated: bool) -> DType:
@@ -183,7 +183,7 @@ def maybe_move(value: Tensor) -> Tensor | None:
     return move(value) if buffer.holds == 1 and buffer.owned else None
 
 
-class Variable(Concrete):
+class Variable(EagerValue):
     """A value that can be replaced. It keeps its dtype, its shape and its device."""
 
     __slots__ = ("_latest", "_lock", "name")

@@ -88,9 +88,9 @@ class GPU(Device):
         with self._current() as stream:
             result = self._cupy.empty(array.shape, carrier)
             for start in range(0, source.size, step):
-                piece = source[start : start + step]
-                staged = self._empty_pinned(piece.shape, carrier)
-                staged[...] = piece
+                block = source[start : start + step]
+                staged = self._empty_pinned(block.shape, carrier)
+                staged[...] = block
                 result.reshape(-1)[start : start + step].set(staged)
                 stream.synchronize()  # The pinned block is about to return to its pool.
         return _wrapped(result, array.dtype)

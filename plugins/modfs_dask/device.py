@@ -15,7 +15,7 @@ from distributed import Client, Future, KilledWorker
 
 from modfs import runtime as rt
 from modfs.errors import Error, Internal, Unavailable
-from modfs.runtime.devices.subgraphs import Piece
+from modfs.runtime.devices.subgraphs import Subgraph
 from modfs.runtime.specs import Array
 from modfs_dask import tasks
 
@@ -91,7 +91,7 @@ class RemoteDevice(rt.Device):
 
         self.check()
         future = self.client.submit(
-            tasks.Call(function, self.worker_id),
+            tasks.PinnedCall(function, self.worker_id),
             *tasks.replace(args, RemoteData, refer),
             key=f"modfs-{uuid.uuid4().hex}",
             pure=False,
@@ -103,12 +103,12 @@ class RemoteDevice(rt.Device):
 
     def put(self, array: Array) -> RemoteData:
         if array.nbytes <= _MOST_BYTES_IN_A_TASK:
-            return self.submit(tasks.keep, array).wait()
+            return self.submit(tasks.identity, array).wait()
         (sent,) = self.watch(
             lambda: self.client.scatter([array], workers=[self.address], hash=False)
         )
         # Only a task can tell that the worker is still the same process.
-        return self.submit(tasks.keep, RemoteData(self, sent)).wait()
+        return self.submit(tasks.identity, RemoteData(self, sent)).wait()
 
     def get(self, data: RemoteData) -> Array:
         array: Array = data.fetch()
@@ -118,11 +118,11 @@ class RemoteDevice(rt.Device):
         return self.submit(tasks.run_op, op.name, dict(attrs), *inputs).wait()
 
     def execute_piece(
-        self, piece: Piece, inputs: Sequence[tuple[rt.Device, Any]]
+        self, piece: Subgraph, inputs: Sequence[tuple[rt.Device, Any]]
     ) -> list[RemoteData]:
         reached = [data if self._reaches(at) else self.receive(at, data) for at, data in inputs]
         # Dask looks inside its arguments' tuples, which is slow, but not inside the function.
-        whole = self.submit(functools.partial(tasks.run_piece, piece), *reached).wait()
+        whole = self.submit(functools.partial(tasks.run_subgraph, piece), *reached).wait()
         return [whole] if len(piece.outputs) == 1 else self._items(whole, range(len(piece.outputs)))
 
     def _items(self, whole: RemoteData, indices: Iterable[int]) -> list[RemoteData]:
@@ -136,7 +136,7 @@ class RemoteDevice(rt.Device):
 
     def receive(self, source: rt.Device, data: Any) -> Any:
         if self._reaches(source):
-            return self.submit(tasks.keep, data).wait()
+            return self.submit(tasks.identity, data).wait()
         return super().receive(source, data)
 
     def host(self) -> Self:

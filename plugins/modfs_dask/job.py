@@ -59,7 +59,7 @@ class Connection:
             addresses = known if wanted is None or isinstance(wanted, int) else list(wanted)
             answers = self.client.sync(
                 self.client.run,
-                tasks.identify,
+                tasks.worker_id_of,
                 workers=[address for address in addresses if address in known],
                 on_error="return",
                 callback_timeout=timeout,

@@ -17,7 +17,7 @@ from modfs import runtime as rt
 from modfs.errors import Internal, Unavailable, Unimplemented
 from modfs.files.travel import Setup
 from modfs.runtime.devices.base import cpu
-from modfs.runtime.devices.subgraphs import Piece
+from modfs.runtime.devices.subgraphs import Subgraph
 from modfs.runtime.op import OPS
 from modfs.runtime.ops.libraries import library_sources
 
@@ -62,7 +62,7 @@ class Reference:
             await asyncio.sleep(_BUSY_SECONDS)
 
 
-class Call:
+class PinnedCall:
     """A function, the one process that may run it, and the set-up that it needs there."""
 
     def __init__(self, function: Callable[..., Any], worker_id: str) -> None:
@@ -105,10 +105,10 @@ def run_op(name: str, attrs: Mapping[str, Any], *inputs: Any) -> Any:
     return result
 
 
-def run_piece(piece: Piece, *inputs: Any) -> Any:
+def run_subgraph(subgraph: Subgraph, *inputs: Any) -> Any:
     """Return the outputs. A lone one comes bare, which saves the task that would pick it out."""
-    _require_kernels(step.op for step in piece.steps)
-    outputs = piece.run(inputs, cpu(0).put, cpu(0).execute)
+    _require_kernels(step.op for step in subgraph.steps)
+    outputs = subgraph.run(inputs, cpu(0).put, cpu(0).execute)
     return outputs[0] if len(outputs) == 1 else outputs
 
 
@@ -125,9 +125,9 @@ def run_for_checkpoint(function: Callable[..., Any], *arrays: Any) -> list[Any]:
     return [*made, (result, len(made))]
 
 
-def keep(array: Any) -> Any:
+def identity(array: Any) -> Any:
     return array
 
 
-def identify(dask_worker: Worker) -> str:
+def worker_id_of(dask_worker: Worker) -> str:
     return str(dask_worker.id)

@@ -14,7 +14,7 @@ import numpy as np
 from modfs.checkpoint import Host
 from modfs.errors import InvalidArgument, Unimplemented
 from modfs.runtime.devices import capsules
-from modfs.runtime.devices.subgraphs import Piece
+from modfs.runtime.devices.subgraphs import Subgraph
 from modfs.runtime.op import Op
 from modfs.runtime.specs import Array, Spec
 
@@ -84,8 +84,8 @@ class Device(ABC):
         """Copy another device's data here. Override this where it need not cross the host."""
         return self.put(np.array(source.get(data)))
 
-    def execute_piece(self, piece: Piece, inputs: Sequence[tuple[Device, Any]]) -> Sequence[Any]:
-        """Run many kernels of a function, and return the outputs. Override this if calls are dear.
+    def execute_piece(self, piece: Subgraph, inputs: Sequence[tuple[Device, Any]]) -> Sequence[Any]:
+        """Run a subgraph of a function, and return the outputs. Override this if calls are dear.
 
         Each input comes with the device that has it, which may be another: see `receive`.
         """

@@ -45,7 +45,7 @@ _CODE_OF = {
 _DTYPE_OF = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODE_OF.items()}
 
 
-class Header(ctypes.Structure):
+class DLTensor(ctypes.Structure):
     """`DLTensor`, with which a legacy capsule's contents begin."""
 
     _fields_ = (
@@ -74,14 +74,14 @@ class Header(ctypes.Structure):
         return True
 
 
-class _Versioned(ctypes.Structure):
+class _VersionedDLTensor(ctypes.Structure):
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
         ("manager", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("header", Header),
+        ("header", DLTensor),
     )
 
 
@@ -98,16 +98,16 @@ def is_capsule(thing: object) -> bool:
     return type(thing).__name__ == "PyCapsule"
 
 
-def header_of(capsule: Any) -> Header:
+def header_of(capsule: Any) -> DLTensor:
     """Return a capsule's description of its tensor, which is valid as long as the capsule is."""
     name = _name(capsule)
     if name == b"dltensor":
-        return Header.from_address(_pointer(capsule, name))
+        return DLTensor.from_address(_pointer(capsule, name))
     if name == b"dltensor_versioned":
-        managed = _Versioned.from_address(_pointer(capsule, name))
+        managed = _VersionedDLTensor.from_address(_pointer(capsule, name))
         if managed.major != VERSION[0]:
             raise InvalidArgument(f"DLPack {managed.major}.{managed.minor} is not supported")
-        header: Header = managed.header
+        header: DLTensor = managed.header
         return header
     if name in (b"used_dltensor", b"used_dltensor_versioned"):
         raise InvalidArgument("this DLPack capsule has been consumed already")
@@ -161,7 +161,7 @@ def pack(array: Array, max_version: tuple[int, int] | None, copy: bool | None) -
     capsule = carrier.__dlpack__(max_version=max_version) if is_versioned else carrier.__dlpack__()
     header_of(capsule).code = _CODE_OF[array.dtype]
     if is_versioned and copy:
-        _Versioned.from_address(_pointer(capsule, _name(capsule))).flags |= _IS_COPIED
+        _VersionedDLTensor.from_address(_pointer(capsule, _name(capsule))).flags |= _IS_COPIED
     return capsule
 
 

@@ -1,4 +1,4 @@
-"""A piece: kernels that one device is given whole."""
+"""A subgraph: kernels that one device is given whole."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from modfs.runtime.op import OPS, Op, error_class
 from modfs.runtime.specs import Array, Spec
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """One kernel, whose inputs have been checked."""
 
     op: str
@@ -18,14 +18,14 @@ class Step(NamedTuple):
     attrs: Mapping[str, Any]
 
 
-class Piece(NamedTuple):
-    """Steps, in order. It can be pickled.
+class Subgraph(NamedTuple):
+    """Instructions, in order. It can be pickled.
 
-    Its values are numbered: first the inputs, then the constants, then each step's result.
+    Its values are numbered: first the inputs, then the constants, then each instruction's result.
     """
 
     constants: tuple[Array, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[Instruction, ...]
     outputs: tuple[int, ...]
     specs: tuple[Spec, ...]
     """The spec of each value."""
@@ -38,18 +38,18 @@ class Piece(NamedTuple):
     ) -> list[Any]:
         """Return the outputs, by a device's `put` and `execute`. Values go at their last use."""
         values = dict(enumerate([*inputs, *map(put, self.constants)]))
-        steps = list(enumerate(self.steps, len(values)))
-        last_use = {value: number for number, step in steps for value in (*step.inputs, number)}
-        for number, step in steps:
-            op = OPS[step.op]
+        numbered = list(enumerate(self.steps, len(values)))
+        last_use = {value: number for number, each in numbered for value in (*each.inputs, number)}
+        for number, (name, reads, attrs) in numbered:
+            op = OPS[name]
             try:
-                values[number] = execute(op, [values[i] for i in step.inputs], step.attrs)
+                values[number] = execute(op, [values[i] for i in reads], attrs)
             except Error:
                 raise
             except Exception as error:
-                specs = [self.specs[value] for value in step.inputs]
-                raise op.refusal(specs, step.attrs, error, error_class(error)) from error
-            for value in {*step.inputs, number}:
+                specs = [self.specs[value] for value in reads]
+                raise op.refusal(specs, attrs, error, error_class(error)) from error
+            for value in {*reads, number}:
                 if last_use[value] == number and value not in self.outputs:
                     del values[value]
         return [values[output] for output in self.outputs]

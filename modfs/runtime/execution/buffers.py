@@ -62,7 +62,7 @@ class Buffer:
         return data
 
 
-class Operand(Buffer):
+class UnplacedBuffer(Buffer):
     """A number, list or array that was passed to an op. Nobody chose its device."""
 
     __slots__ = ()
@@ -70,9 +70,9 @@ class Operand(Buffer):
 
 def given_up(buffer: Buffer) -> Buffer:
     """Return what a tensor refers to once it has been moved."""
-    husk = Buffer(buffer.device, buffer.spec)
-    husk.failure = Failure(FailedPrecondition(f"this {buffer.spec} was given up by rt.move"))
-    return husk
+    empty = Buffer(buffer.device, buffer.spec)
+    empty.failure = Failure(FailedPrecondition(f"this {buffer.spec} was given up by rt.move"))
+    return empty
 
 
 def compute(

@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol, Self, get_args
 from modfs.errors import AlreadyExists, Error, InvalidArgument, NotFound, Unavailable
 from modfs.runtime.devices.base import Device, cpu, full_name, local_kind
 from modfs.runtime.devices.plugins import available_devices, devices_of
-from modfs.runtime.execution.pending import Job, Worker
+from modfs.runtime.execution.pending import OpQueue, PendingOp
 from modfs.runtime.op import Op
 
 Placement = Literal["explicit", "warn", "silent"]
@@ -42,7 +42,7 @@ class Context:
             raise InvalidArgument(f"placement must be explicit, warn or silent, not {placement!r}")
         self._placement = placement
         self._soft_placement = soft_placement
-        self._worker = Worker() if asynchronous else None
+        self._queue = OpQueue() if asynchronous else None
         self._is_plain = not asynchronous and placement == "silent"
         self._devices: dict[str, Device] = {d.name: d for d in map(cpu, range(cpu_devices))}
         self._removed: set[str] = set()
@@ -67,8 +67,8 @@ class Context:
 
     def synchronize(self) -> None:
         """Wait for every op, and raise the first failure that no use of a result has raised."""
-        if self._worker:
-            self._worker.drain()
+        if self._queue:
+            self._queue.drain()
         for device in list(self._devices.values()):
             device.synchronize()
 
@@ -136,8 +136,8 @@ class Deferrer(Protocol):
     def takes(self, op: Op, device: Device) -> bool:
         """Whether this kernel is to be held back."""
 
-    def submit(self, job: Job) -> None:
-        """Hold back a job that has taken its holds."""
+    def submit(self, pending: PendingOp) -> None:
+        """Hold back an op that has taken its holds."""
 
     def finish(self) -> None:
         """Run what has been held back, and raise its failure."""
@@ -151,7 +151,7 @@ class Scopes(threading.local):
         self.outer_contexts: list[Context] = []
         self.device: str | None = None
         self.graph: GraphBuilder | None = None
-        self.batch: Deferrer | None = None
+        self.partitioner: Deferrer | None = None
         self.variables_made = 0  # Tracing watches this.
         self.tapes: list[Any] = []
 

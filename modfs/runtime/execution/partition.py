@@ -1,4 +1,4 @@
-"""Holding back a function's kernels, so that devices get them in as few pieces as can be."""
+"""Holding back a function's kernels, so that devices get them in as few subgraphs as can be."""
 
 from __future__ import annotations
 
@@ -13,65 +13,65 @@ import numpy as np
 
 from modfs.errors import Error, Internal
 from modfs.runtime.devices.base import CPU, Device
-from modfs.runtime.devices.subgraphs import Piece, Step
+from modfs.runtime.devices.subgraphs import Instruction, Subgraph
 from modfs.runtime.execution.buffers import Buffer, Failure, compute
 from modfs.runtime.execution.context import scopes
-from modfs.runtime.execution.pending import Job
+from modfs.runtime.execution.pending import PendingOp
 from modfs.runtime.op import OPS, Op
 
 _MOST_INLINED_BYTES = 64 << 10
 
-_Lane = tuple[Device, bool]
-"""A device, and whether kernels go to it in pieces."""
+_Target = tuple[Device, bool]
+"""A device, and whether kernels go to it as subgraphs."""
 
 
 @contextmanager
 def partitioned(inputs: Sequence[object]) -> Iterator[None]:
     """Gather the kernels of a call, and run them when it ends or a result is needed."""
     if (
-        scopes.batch is not None
+        scopes.partitioner is not None
         or scopes.graph is not None
-        or not any(map(_takes_pieces, list(scopes.context._devices.values())))
+        or not any(map(_takes_subgraphs, list(scopes.context._devices.values())))
         or any(tape._watches(inputs) for tape in scopes.tapes)
     ):
         yield
         return
-    batch = scopes.batch = Batch()
+    partitioner = scopes.partitioner = Partitioner()
     try:
         yield
     finally:
-        scopes.batch = None
-        batch.finish()
+        scopes.partitioner = None
+        partitioner.finish()
 
 
-class Batch:
-    """Jobs that the dispatcher has checked and placed. They succeed or fail together."""
+class Partitioner:
+    """Ops that the dispatcher has checked and placed. They succeed or fail together."""
 
     def __init__(self) -> None:
-        self._jobs: list[Job] = []
+        self._held: list[PendingOp] = []
         self._lock = threading.Lock()
-        self._ready = _Flushing(self)
+        self._ready = _FlushOnWait(self)
         self._failure: Failure | None = None
 
     @property
     def has_begun(self) -> bool:
-        return bool(self._jobs or self._failure)
+        return bool(self._held or self._failure)
 
     def takes(self, op: Op, device: Device) -> bool:
-        return self.has_begun or _lane(op, device)[1]
+        return self.has_begun or _target(op, device)[1]
 
-    def submit(self, job: Job) -> None:
-        # No batch waits for another, or two threads that share variables could wait forever.
-        for buffer in (*job.inputs, job.replaces):
+    def submit(self, pending: PendingOp) -> None:
+        # No partitioner waits for another, or two threads that share variables could wait forever.
+        for buffer in (*pending.inputs, pending.replaces):
             if buffer and buffer.ready is not self._ready:
                 buffer.settle()
         with self._lock:
             if self._failure:
-                job.fail(self._failure)
-                job.hold(-1)
+                pending.fail(self._failure)
+                pending.hold(-1)
             else:
-                job.result.ready = self._ready
-                self._jobs.append(job)
+                pending.result.ready = self._ready
+                self._held.append(pending)
         if self._failure:
             raise self._failure.error
 
@@ -83,62 +83,62 @@ class Batch:
     def flush(self) -> None:
         """Run what has been held back. Any thread that needs a result may do this."""
         with self._lock:
-            if not self._jobs:
+            if not self._held:
                 return
-            jobs, self._jobs = self._jobs, []
-            outer, scopes.batch = scopes.batch, None
+            held, self._held = self._held, []
+            outer, scopes.partitioner = scopes.partitioner, None
             try:
-                _run(jobs)
+                _run(held)
             except Error as error:
-                self._fail(jobs, error)
+                self._fail(held, error)
             except BaseException as error:
-                self._fail(jobs, Internal(f"a function stopped at {error!r}"))
+                self._fail(held, Internal(f"a function stopped at {error!r}"))
                 raise
             finally:
-                scopes.batch = outer
-                for job in jobs:
-                    job.result.ready = None
-                    job.hold(-1)
+                scopes.partitioner = outer
+                for pending in held:
+                    pending.result.ready = None
+                    pending.hold(-1)
 
-    def _fail(self, jobs: Sequence[Job], error: Error) -> None:
+    def _fail(self, held: Sequence[PendingOp], error: Error) -> None:
         self._failure = Failure(error)
         self._failure.reported = True  # The call raises it, so variables return to what they were.
-        for job in jobs:
-            job.fail(self._failure)
-            job.result.ready = None
+        for pending in held:
+            pending.fail(self._failure)
+            pending.result.ready = None
 
 
-class _Flushing(threading.Event):
-    """To wait for a result that is held back is to run its batch."""
+class _FlushOnWait(threading.Event):
+    """To wait for a result that is held back is to run all that is held back with it."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, partitioner: Partitioner) -> None:
         super().__init__()
-        self._batch = weakref.ref(batch)
+        self._partitioner = weakref.ref(partitioner)
 
     def wait(self, timeout: float | None = None) -> bool:
-        if batch := self._batch():
-            batch.flush()
+        if partitioner := self._partitioner():
+            partitioner.flush()
         return True
 
 
-def _takes_pieces(device: Device) -> bool:
+def _takes_subgraphs(device: Device) -> bool:
     return type(device).execute_piece is not Device.execute_piece
 
 
-def _lane(op: Op, device: Device) -> _Lane:
-    return device, _takes_pieces(device) and OPS.get(op.name) is op
+def _target(op: Op, device: Device) -> _Target:
+    return device, _takes_subgraphs(device) and OPS.get(op.name) is op
 
 
-def _run(jobs: Sequence[Job]) -> None:
+def _run(held: Sequence[PendingOp]) -> None:
     """Compute into drafts, and fill the results that anybody holds only if all goes well."""
-    drafts = {job.result: Buffer(job.result.device, job.result.spec) for job in jobs}
-    own_holds = Counter(buffer for job in jobs for buffer in job.inputs)
-    own_holds.update(j.replaces for j in jobs if j.replaces and j.replaces not in j.inputs)
+    drafts = {p.result: Buffer(p.result.device, p.result.spec) for p in held}
+    own_holds = Counter(buffer for pending in held for buffer in pending.inputs)
+    own_holds.update(p.replaces for p in held if p.replaces and p.replaces not in p.inputs)
     wanted = {draft: result for result, draft in drafts.items() if result.holds > own_holds[result]}
     rounds = _rounds(
         [
-            Job(job.op, [drafts.get(b, b) for b in job.inputs], job.attrs, drafts[job.result], None)
-            for job in jobs
+            PendingOp(op, [drafts.get(b, b) for b in inputs], attrs, drafts[result], None)
+            for op, inputs, attrs, result, _ in held
         ]
     )
     last_round: dict[Buffer, int] = {}
@@ -148,7 +148,7 @@ def _run(jobs: Sequence[Job]) -> None:
     exported = {*wanted, *last_round}
     passing = [draft for draft in drafts.values() if draft in last_round and draft not in wanted]
     for number, (first, *others) in enumerate(rounds):
-        with ThreadPoolExecutor(len(others) or 1, "modfs-pieces") as pool:
+        with ThreadPoolExecutor(len(others) or 1, "modfs-subgraphs") as pool:
             started = [pool.submit(_run_group, group, exported) for group in others]
             _run_group(first, exported)
             for future in started:
@@ -160,70 +160,70 @@ def _run(jobs: Sequence[Job]) -> None:
         result.owned, result.data = draft.owned, draft.data
 
 
-def _rounds(jobs: Sequence[Job]) -> list[list[list[Job]]]:
-    """Return rounds of groups. A group has one lane, and needs only earlier rounds' results."""
-    lanes = {job.result: _lane(job.op, job.result.device) for job in jobs}
+def _rounds(held: Sequence[PendingOp]) -> list[list[list[PendingOp]]]:
+    """Return rounds of groups. A group has one target, and needs only earlier rounds' results."""
+    targets = {pending.result: _target(pending.op, pending.result.device) for pending in held}
     round_of: dict[Buffer, int] = {}
-    readers: dict[Buffer, list[Buffer]] = defaultdict(list)  # Those in other lanes.
-    groups: dict[tuple[int, _Lane], list[Job]] = defaultdict(list)
-    for job in jobs:
-        lane, number = lanes[job.result], 0
-        for buffer in filter(lanes.__contains__, job.inputs):
-            number = max(number, round_of[buffer] + (lanes[buffer] != lane))
-            if lanes[buffer] != lane:
-                readers[buffer].append(job.result)
-        round_of[job.result] = number
-        groups[number, lane].append(job)
+    readers: dict[Buffer, list[Buffer]] = defaultdict(list)  # Those in other targets.
+    groups: dict[tuple[int, _Target], list[PendingOp]] = defaultdict(list)
+    for pending in held:
+        target, number = targets[pending.result], 0
+        for buffer in filter(targets.__contains__, pending.inputs):
+            number = max(number, round_of[buffer] + (targets[buffer] != target))
+            if targets[buffer] != target:
+                readers[buffer].append(pending.result)
+        round_of[pending.result] = number
+        groups[number, target].append(pending)
 
-    # A group joins its lane's next one, unless another lane needs it before that is done.
-    following: dict[_Lane, int] = {}
-    for number, lane in sorted(groups, key=lambda key: -key[0]):
-        group, later = groups[number, lane], following.get(lane)
-        needs = [round_of[reader] for job in group for reader in readers[job.result]]
+    # A group joins its target's next one, unless another target needs it before that is done.
+    following: dict[_Target, int] = {}
+    for number, target in sorted(groups, key=lambda key: -key[0]):
+        group, later = groups[number, target], following.get(target)
+        needs = [round_of[reader] for pending in group for reader in readers[pending.result]]
         if later is not None and all(need > later for need in needs):
-            groups[later, lane][:0] = groups.pop((number, lane))
-            round_of.update((job.result, later) for job in group)
+            groups[later, target][:0] = groups.pop((number, target))
+            round_of.update((pending.result, later) for pending in group)
         else:
-            following[lane] = number
-    rounds: dict[int, list[list[Job]]] = defaultdict(list)
+            following[target] = number
+    rounds: dict[int, list[list[PendingOp]]] = defaultdict(list)
     for (number, _), group in groups.items():
         rounds[number].append(group)
     return [rounds[number] for number in sorted(rounds)]
 
 
-def _taken(group: Sequence[Job]) -> list[Buffer]:
+def _taken(group: Sequence[PendingOp]) -> list[Buffer]:
     """Return what a group needs from outside itself."""
-    made = {job.result for job in group}
-    return list(dict.fromkeys(b for job in group for b in job.inputs if b not in made))
+    made = {pending.result for pending in group}
+    return list(dict.fromkeys(b for pending in group for b in pending.inputs if b not in made))
 
 
-def _run_group(group: Sequence[Job], exported: Collection[Buffer]) -> None:
-    device, is_sent = _lane(group[0].op, group[0].result.device)
+def _run_group(group: Sequence[PendingOp], exported: Collection[Buffer]) -> None:
+    device, is_sent = _target(group[0].op, group[0].result.device)
     if is_sent:
         _send(device, group, exported)
         return
-    inner = {job.result for job in group if job.result not in exported}
-    last_use = {buffer: job for job in group for buffer in (*job.inputs, job.result)}
-    for job in group:
-        compute(job.op, job.inputs, job.attrs, job.result, False)
-        for buffer in (*job.inputs, job.result):
-            if buffer in inner and last_use[buffer] is job:
+    inner = {pending.result for pending in group if pending.result not in exported}
+    last_use = {buffer: p for p in group for buffer in (*p.inputs, p.result)}
+    for pending in group:
+        compute(pending.op, pending.inputs, pending.attrs, pending.result, False)
+        for buffer in (*pending.inputs, pending.result):
+            if buffer in inner and last_use[buffer] is pending:
                 buffer.data = None
 
 
-def _send(device: Device, group: Sequence[Job], exported: Collection[Buffer]) -> None:
-    taken, results = _taken(group), [job.result for job in group]
+def _send(device: Device, group: Sequence[PendingOp], exported: Collection[Buffer]) -> None:
+    taken, results = _taken(group), [pending.result for pending in group]
     inputs = [buffer for buffer in taken if not _is_inlined(buffer)]
     constants = [buffer for buffer in taken if _is_inlined(buffer)]
     outputs = [buffer for buffer in results if buffer in exported]
     number = {buffer: index for index, buffer in enumerate([*inputs, *constants, *results])}
-    piece = Piece(
+    subgraph = Subgraph(
         tuple(np.array(buffer.wait()) for buffer in constants),
-        tuple(Step(job.op.name, tuple(number[b] for b in job.inputs), job.attrs) for job in group),
+        tuple(Instruction(p.op.name, tuple(number[b] for b in p.inputs), p.attrs) for p in group),
         tuple(number[buffer] for buffer in outputs),
         tuple(buffer.spec for buffer in number),
     )
-    returned = device.execute_piece(piece, [(buffer.device, buffer.wait()) for buffer in inputs])
+    returned = device.execute_piece(subgraph, [(buffer.device, buffer.wait()) for buffer in inputs])
     for buffer in inputs:
         if buffer.device is device:
             buffer.owned = False  # An output may be a view of it.

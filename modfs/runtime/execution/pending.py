@@ -1,4 +1,4 @@
-"""The thread that runs an asynchronous context's ops, in the order of their calls."""
+"""Ops that have yet to run, and the queue that runs an asynchronous context's in order."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from modfs.runtime.op import Op
 _IDLE_SECONDS = 0.05
 
 
-class Job(NamedTuple):
+class PendingOp(NamedTuple):
     """An op that has yet to run."""
 
     op: Op
@@ -45,36 +45,36 @@ class Job(NamedTuple):
         self.result.failure = failure
 
 
-class Worker:
+class OpQueue:
     """Its thread ends when it is idle, so nothing has to close it, and an exit waits for it."""
 
     def __init__(self) -> None:
-        self._jobs: deque[Job] = deque()  # The first stays here while it runs.
+        self._waiting: deque[PendingOp] = deque()  # The first stays here while it runs.
         self._changed = threading.Condition()
         self._is_serving = False
         self._failures: list[Failure] = []
         weakref.finalize(self, _log_unreported, self._failures)
-        _WORKERS.add(self)
+        _QUEUES.add(self)
 
-    def submit(self, job: Job) -> None:
-        """Queue a job that has taken its holds."""
-        job.result.ready = threading.Event()
-        for buffer in job.inputs:
+    def submit(self, pending: PendingOp) -> None:
+        """Queue an op that has taken its holds."""
+        pending.result.ready = threading.Event()
+        for buffer in pending.inputs:
             if buffer.failure and buffer.failure.reported:
                 # The caller went on with a result that it knew to be bad, which is a new mistake.
-                job.fail(self._remember(buffer.failure.error))
+                pending.fail(self._remember(buffer.failure.error))
                 break
         with self._changed:
             if not self._is_serving:
                 threading.Thread(target=self._serve, name="modfs-ops", daemon=False).start()
                 self._is_serving = True
-            self._jobs.append(job)
+            self._waiting.append(pending)
             self._changed.notify()
 
     def drain(self) -> None:
-        """Wait for every job, then raise the first failure that nobody has seen."""
+        """Wait for every op, then raise the first failure that nobody has seen."""
         with self._changed:
-            last = self._jobs[-1].result.ready if self._jobs else None
+            last = self._waiting[-1].result.ready if self._waiting else None
         if last:
             last.wait()
         with self._changed:
@@ -91,30 +91,29 @@ class Worker:
     def _serve(self) -> None:
         while True:
             with self._changed:
-                if not self._changed.wait_for(self._jobs.__len__, _IDLE_SECONDS):
+                if not self._changed.wait_for(self._waiting.__len__, _IDLE_SECONDS):
                     self._is_serving = False
                     return
-            ready = self._jobs[0].result.ready
+            ready = self._waiting[0].result.ready
             assert ready is not None
-            self._attempt(self._jobs[0])
+            self._attempt(self._waiting[0])
             with self._changed:
-                job = self._jobs.popleft()
+                pending = self._waiting.popleft()
                 ready.set()
-            del job  # Outside the lock, since freeing its inputs can run anybody's deallocator.
+            del pending  # Outside the lock, since freeing its inputs can run anybody's deallocator.
 
-    def _attempt(self, job: Job) -> None:
+    def _attempt(self, pending: PendingOp) -> None:
         try:
-            if failure := job.result.failure or next(
-                filter(None, map(Buffer.settle, job.inputs)), None
-            ):
-                job.fail(failure)
+            inherited = filter(None, map(Buffer.settle, pending.inputs))
+            if failure := pending.result.failure or next(inherited, None):
+                pending.fail(failure)
             else:
-                job.run()
+                pending.run()
         except BaseException as error:
-            named = error if isinstance(error, Error) else Internal(f"{job.op.name}: {error!r}")
-            job.fail(self._remember(named))
+            named = error if isinstance(error, Error) else Internal(f"{pending.op.name}: {error!r}")
+            pending.fail(self._remember(named))
         finally:
-            job.hold(-1)
+            pending.hold(-1)
 
     def _remember(self, error: Error) -> Failure:
         failure = Failure(error)
@@ -125,14 +124,14 @@ class Worker:
         return failure
 
     def _abandon(self) -> None:
-        """In a forked child, fail the jobs that only the parent's thread is going to finish."""
-        jobs, self._jobs = self._jobs, deque()
+        """In a forked child, fail the ops that only the parent's thread is going to finish."""
+        waiting, self._waiting = self._waiting, deque()
         self._changed, self._is_serving = threading.Condition(), False
         self._failures.clear()
-        for job in jobs:
-            reason = f"{job.op.name} had not finished at the fork; synchronize before forking"
-            job.result.data, job.result.failure = None, Failure(FailedPrecondition(reason))
-            job.result.ready = None
+        for pending in waiting:
+            reason = f"{pending.op.name} had not finished at the fork; synchronize before forking"
+            pending.result.data, pending.result.failure = None, Failure(FailedPrecondition(reason))
+            pending.result.ready = None
 
 
 def _log_unreported(failures: Sequence[Failure]) -> None:
@@ -142,9 +141,9 @@ def _log_unreported(failures: Sequence[Failure]) -> None:
 
 
 def _after_fork() -> None:
-    for worker in _WORKERS:
-        worker._abandon()
+    for queue in _QUEUES:
+        queue._abandon()
 
 
-_WORKERS: weakref.WeakSet[Worker] = weakref.WeakSet()
+_QUEUES: weakref.WeakSet[OpQueue] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_after_fork)

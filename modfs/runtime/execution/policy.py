@@ -9,7 +9,7 @@ from typing import Any
 
 from modfs.errors import Unimplemented
 from modfs.runtime.devices.base import Device, cpu
-from modfs.runtime.execution.buffers import Buffer, Operand
+from modfs.runtime.execution.buffers import Buffer, UnplacedBuffer
 from modfs.runtime.execution.context import scopes
 from modfs.runtime.op import Op
 
@@ -20,7 +20,7 @@ _COPIES = frozenset({"Identity", "CopyLike"})
 def default_device(inputs: Sequence[Buffer]) -> Device:
     """Return where an op runs if nothing says: with the first input that was given a device."""
     for buffer in inputs:
-        if type(buffer) is not Operand:
+        if type(buffer) is not UnplacedBuffer:
             return buffer.device
     return inputs[0].device if inputs else cpu(0)
 
@@ -33,7 +33,7 @@ def check_inputs(
     if placement == "silent" or op.name in _COPIES:
         return
     for position, buffer in enumerate(inputs):
-        if buffer.device is not device and type(buffer) is not Operand:
+        if buffer.device is not device and type(buffer) is not UnplacedBuffer:
             reason = f"input {position} is on {buffer.device.name}, and the op is on {device.name}"
             if placement == "explicit":
                 specs = [each.spec for each in inputs]

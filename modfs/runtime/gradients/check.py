@@ -11,7 +11,7 @@ from modfs.errors import FailedPrecondition, InvalidArgument
 from modfs.runtime.execution.context import scopes
 from modfs.runtime.gradients.tape import Tape
 from modfs.runtime.specs import Array, is_floating
-from modfs.runtime.tensors import Concrete, Tensor, Variable, tensor
+from modfs.runtime.tensors import EagerValue, Tensor, Variable, tensor
 
 
 def check_gradient(f: Callable[..., Any], *inputs: Any) -> None:
@@ -101,10 +101,10 @@ def _as_argument(value: Any) -> Any:
 
 
 def _is_checked(value: Any) -> bool:
-    return isinstance(value, Concrete) and is_floating(value.dtype)
+    return isinstance(value, EagerValue) and is_floating(value.dtype)
 
 
-def _outputs(f: Callable[..., Any], values: Sequence[Any]) -> list[Concrete]:
+def _outputs(f: Callable[..., Any], values: Sequence[Any]) -> list[EagerValue]:
     # Aliases, because `f` may give up what it is passed.
     result = f(*(value._alias() if type(value) is Tensor else value for value in values))
     results = result if isinstance(result, list | tuple) else [result]
@@ -113,5 +113,5 @@ def _outputs(f: Callable[..., Any], values: Sequence[Any]) -> list[Concrete]:
     raise InvalidArgument(f"check_gradient needs a floating tensor from f, not {result!r:.60}")
 
 
-def _flat(values: Sequence[Concrete]) -> Array:
+def _flat(values: Sequence[EagerValue]) -> Array:
     return np.concatenate([value.numpy().ravel() for value in values], dtype=np.float64)

@@ -11,14 +11,14 @@ from modfs.runtime.execution.context import device, scopes
 from modfs.runtime.graphs.graph import Symbol
 from modfs.runtime.op import OPS, Op
 from modfs.runtime.specs import is_floating
-from modfs.runtime.tensors import Tensor, Variable, move, operand, tensor
+from modfs.runtime.tensors import Tensor, Variable, move, tensor, unplaced
 from modfs.runtime.values import Value
 
 # No small change of an input changes their results, or none that a tape should see.
 _CONSTANT_OPS = frozenset({"OneHotLike", "OnesLike", "Sign", "StopGradient", "ZerosLike"})
 
 
-class _Step(NamedTuple):
+class _Record(NamedTuple):
     op: Op
     inputs: Sequence[Value]
     attrs: Mapping[str, Any]
@@ -38,7 +38,7 @@ class Tape:
     """
 
     def __init__(self) -> None:
-        self._steps: list[_Step] = []
+        self._records: list[_Record] = []
         self._watched: set[Hashable] = set()
 
     def __enter__(self) -> Self:
@@ -82,7 +82,7 @@ class Tape:
             # The caller's device could replicate a gradient, which would then count many times.
             device(None) if scopes.context._gradient_route() else nullcontext(),
         ):
-            backward = _Backward(self._steps, self._watched.intersection(keys))
+            backward = _Backward(self._records, self._watched.intersection(keys))
             for value, weight in zip(targets, weights, strict=True):
                 backward.seed(value, weight)
             backward.run()
@@ -110,20 +110,20 @@ class Tape:
             for value in inexact:
                 self._follow(value)
             kept = [value._alias() for value in results]
-            self._steps.append(_Step(op, inputs, attrs, kept, keys, scopes.device))
+            self._records.append(_Record(op, inputs, attrs, kept, keys, scopes.device))
 
 
 class _Backward:
     """One pass from targets back to sources. It holds a gradient only until its last use."""
 
-    def __init__(self, steps: Sequence[_Step], sources: set[Hashable]) -> None:
+    def __init__(self, records: Sequence[_Record], sources: set[Hashable]) -> None:
         self._sources = sources
         self._needed = set(sources)
-        self._steps = []
-        for step in steps:
-            if not self._needed.isdisjoint(step.input_keys):
-                self._steps.append(step)
-                self._needed.update(value._key for value in step.results if value._key)
+        self._records = []
+        for record in records:
+            if not self._needed.isdisjoint(record.input_keys):
+                self._records.append(record)
+                self._needed.update(value._key for value in record.results if value._key)
         self._grads: dict[Hashable, Any] = {}
 
     def seed(self, target: Value, weight: Any) -> None:
@@ -131,7 +131,7 @@ class _Backward:
             raise InvalidArgument(f"the target is {target.spec}, and only floats have gradients")
         if weight is not None:
             if not isinstance(weight, Value):
-                weight = operand(tensor(weight, target.dtype))
+                weight = unplaced(tensor(weight, target.dtype))
             if not target.spec.admits(weight.spec):
                 raise InvalidArgument(f"the output gradient is {weight.spec}, not {target.spec}")
             weight = weight.read() if isinstance(weight, Variable) else weight
@@ -141,37 +141,37 @@ class _Backward:
             self._add(target._key, OPS["OnesLike"](target) if weight is None else weight._alias())
 
     def run(self) -> None:
-        for step in reversed(self._steps):
-            keys = [value._key for value in step.results]
+        for record in reversed(self._records):
+            keys = [value._key for value in record.results]
             if self._grads.keys().isdisjoint(keys):
                 continue
-            with device(step.device) if step.device else nullcontext():
-                grads = list(self._through(step))
+            with device(record.device) if record.device else nullcontext():
+                grads = list(self._through(record))
             for key, grad in grads:  # Outside the scope, so that each sum stays on its device.
                 self._add(key, grad)
 
     def gradient_of(self, key: Hashable) -> Any:
         return self._grads[key]._alias() if key in self._grads else None
 
-    def _through(self, step: _Step) -> Iterator[tuple[Hashable, Any]]:
-        """Give up the gradients of a step's results for those of the inputs that need one."""
-        op, inputs, attrs, results, keys, _ = step
+    def _through(self, record: _Record) -> Iterator[tuple[Hashable, Any]]:
+        """Give up the gradients of a record's results for those of the inputs that need one."""
+        op, inputs, attrs, results, keys, _ = record
         grads = [self._take(value._key) for value in results]
         if op.gradient is None or any(map(_is_complex, results)):
             subject = "complex values have" if op.gradient else "this op has"
-            raise step.refusal(f"{subject} no gradient; see rt.stop_gradient", Unimplemented)
+            raise record.refusal(f"{subject} no gradient; see rt.stop_gradient", Unimplemented)
         if op.expand:
             partials = op.gradient(tuple(grads), tuple(results), *inputs, **attrs)
         else:
             partials = op.gradient(grads[0], results[0], *inputs, **attrs)
         counts = len(inputs), len(inputs) - len(op.constants)
         if not isinstance(partials, list | tuple) or len(partials) not in counts:
-            raise step.refusal("its gradient must give a list, one item for each input", Internal)
+            raise record.refusal("its gradient must give a list, one item for each input", Internal)
         for key, value, partial in zip(keys, inputs, partials, strict=False):
             if key in self._needed:
                 grad = partial() if callable(partial) else partial
                 if grad is not None:
-                    yield key, _fitted(grad, value, step)
+                    yield key, _checked(grad, value, record)
 
     def _take(self, key: Hashable) -> Any:
         if key in self._sources and key in self._grads:
@@ -184,11 +184,11 @@ class _Backward:
         self._grads[key] = grad if earlier is None else move(earlier) + move(grad)
 
 
-def _fitted(grad: Any, value: Value, step: _Step) -> Value:
-    """Check the gradient of a step's input, and return a new handle to it on the input's device."""
+def _checked(grad: Any, value: Value, record: _Record) -> Value:
+    """Check the gradient of an input, and return a new handle to it on the input's device."""
     if not (isinstance(grad, Value) and value.spec.admits(grad.spec)):
         given = grad.spec if isinstance(grad, Value) else type(grad).__name__
-        raise step.refusal(f"its gradient gave {given} for the input {value.spec}", Internal)
+        raise record.refusal(f"its gradient gave {given} for the input {value.spec}", Internal)
     if type(grad) is Tensor and type(value) is Tensor and grad.device != value.device:
         route = grad._buffer.device.route_gradient or value._buffer.device.route_gradient
         grad = route(grad, value) if route else grad.to(value.device)
@@ -198,11 +198,11 @@ def _fitted(grad: Any, value: Value, step: _Step) -> Value:
         and (route := scopes.context._gradient_route())
     ):
         grad = route(grad, value)  # Where either will be is known only when the graph runs.
-    elif isinstance(value, Symbol) and step.device and step.op.name == "Identity":
+    elif isinstance(value, Symbol) and record.device and record.op.name == "Identity":
         with device(None):  # The gradient of `to` goes back.
             grad = OPS["CopyLike"](value, grad)
-    fitted: Value = grad._alias()
-    return fitted
+    handle: Value = grad._alias()
+    return handle
 
 
 def _is_complex(value: Value) -> bool:

@@ -17,7 +17,7 @@ from modfs.runtime.graphs.interpreter import evaluate, prune
 from modfs.runtime.op import Op, define
 from modfs.runtime.ops.state import IDENTITY
 from modfs.runtime.specs import Spec
-from modfs.runtime.tensors import Tensor, Variable, operand, tensor
+from modfs.runtime.tensors import Tensor, Variable, tensor, unplaced
 from modfs.runtime.values import Value
 
 
@@ -57,19 +57,23 @@ class Function:
         return function
 
     def __repr__(self) -> str:
-        takes, gives = (", ".join(str(s.spec) for s in part) for part in (self._own, self.outputs))
+        takes, gives = (
+            ", ".join(str(s.spec) for s in part) for part in (self._explicit_inputs, self.outputs)
+        )
         return f"<Function {self.name}({takes}) -> ({gives})>"
 
     def __call__(self, *arguments: Any) -> Any:
         """Return a tuple of the outputs. In a graph, a call that has none returns its node."""
-        if len(arguments) != len(self._own):
-            raise InvalidArgument(f"{self!r} takes {len(self._own)} inputs, not {len(arguments)}")
-        values = [*map(self._argument, self._own, arguments), *self.captures]
+        if len(arguments) != len(self._explicit_inputs):
+            raise InvalidArgument(
+                f"{self!r} takes {len(self._explicit_inputs)} inputs, not {len(arguments)}"
+            )
+        values = [*map(self._argument, self._explicit_inputs, arguments), *self.captures]
         results = CALL(*values, function=self)
         return graph.nodes[-1] if not results and (graph := current_graph()) else results
 
     @property
-    def _own(self) -> tuple[Symbol, ...]:
+    def _explicit_inputs(self) -> tuple[Symbol, ...]:
         return self.inputs[: len(self.inputs) - len(self.captures)]
 
     def _argument(self, symbol: Symbol, given: Any) -> Value:
@@ -81,7 +85,7 @@ class Function:
         is_weak = not hasattr(given, "dtype") and (
             value.dtype.kind == "i" or symbol.dtype.kind not in "biu"
         )
-        return operand(tensor(given, symbol.dtype) if is_weak else value)
+        return unplaced(tensor(given, symbol.dtype) if is_weak else value)
 
     @functools.cached_property
     def _variables(self) -> frozenset[Symbol]:
@@ -227,12 +231,12 @@ def _output_specs(*given: Spec, function: Function) -> tuple[Spec, ...]:
 
 def _run(*values: Value, function: Function) -> tuple[Value, ...]:
     """The one place where the nodes of a function run."""
-    feeds = dict(zip(function.inputs, map(_received, values), strict=True))
+    feeds = dict(zip(function.inputs, map(_taken_over, values), strict=True))
     with partitioned(values):
         return tuple(evaluate(function._nodes, feeds, function.outputs))
 
 
-def _received(value: Value) -> Value:
+def _taken_over(value: Value) -> Value:
     """Take over a moved tensor, which the body may use more than once."""
     if not (isinstance(value, Tensor) and value._moved):
         return value

@@ -107,8 +107,8 @@ def _run(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         return [node.attrs["value"]._alias()]
     if node.op is VARIABLE:
         return [node.attrs["variable"]]
-    if scopes.batch and node.op.expand and "function" not in node.attrs:
-        scopes.batch.finish()  # Nothing is saved or restored after an op that fails.
+    if scopes.partitioner and node.op.expand and "function" not in node.attrs:
+        scopes.partitioner.finish()  # Nothing is saved or restored after an op that fails.
     result = node.op(*inputs, **node.attrs)
     return result if node.op.expand else [result]
 

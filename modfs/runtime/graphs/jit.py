@@ -33,7 +33,7 @@ def compiled(
 
     @functools.lru_cache(_MOST_PROGRAMS)
     def program(*specs: Spec) -> _Program:
-        with _Flat() as graph, isolated():
+        with _InlinedGraph() as graph, isolated():
             inputs = [graph._source(PLACEHOLDER, {"spec": spec}) for spec in specs]
             results = evaluate(nodes, dict(zip(fed, inputs, strict=True)), fetches)
             outputs = [graph._capture(r.read() if type(r) is Variable else r) for r in results]
@@ -50,7 +50,7 @@ def _import_jax() -> Any:
     return jax
 
 
-class _Flat(Graph):
+class _InlinedGraph(Graph):
     """A graph that takes a function's nodes in place of each call."""
 
     def _add(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Any:

@@ -15,9 +15,9 @@ from modfs.runtime.graphs.jit import compiled
 from modfs.runtime.tensors import Tensor, Variable, tensor
 from modfs.runtime.values import Value
 
-_MOST_CACHED_PLANS = 64
+_MOST_CACHED_RUNNERS = 64
 
-_Plan = Callable[[Sequence[Any]], Sequence[Value]]
+_Runner = Callable[[Sequence[Any]], Sequence[Value]]
 
 
 class Session:
@@ -28,7 +28,7 @@ class Session:
             raise InvalidArgument(f"a session runs an rt.Graph, not {graph!r:.60}")
         self.graph = graph
         self._jit = jit
-        self._plans: dict[object, tuple[list[Node], _Plan]] = {}
+        self._runners: dict[object, tuple[list[Node], _Runner]] = {}
 
     def run(self, fetches: Any, feeds: Mapping[Any, Any] | None = None) -> Any:
         """Compute `fetches`: symbols, nodes or names, alone or in lists, tuples and dicts.
@@ -42,9 +42,9 @@ class Session:
             fed = self._fed({} if feeds is None else feeds)
             symbols = tuple(item for item in wanted if isinstance(item, Symbol))
             targets = tuple(item for item in wanted if isinstance(item, Node))
-            nodes, plan = self._plan(symbols, targets, tuple(fed))
+            nodes, runner = self._runner(symbols, targets, tuple(fed))
             resolve_devices(nodes)
-            values = iter([_snapshot(value) for value in plan(list(fed.values()))])
+            values = iter([_own_handle(value) for value in runner(list(fed.values()))])
         results = (next(values) if isinstance(item, Symbol) else None for item in wanted)
         return _map(lambda _: next(results), fetches)
 
@@ -66,11 +66,11 @@ class Session:
             fed[symbol] = _as_feed(symbol, data)
         return fed
 
-    def _plan(
+    def _runner(
         self, fetches: tuple[Symbol, ...], targets: tuple[Node, ...], fed: tuple[Symbol, ...]
-    ) -> tuple[list[Node], _Plan]:
+    ) -> tuple[list[Node], _Runner]:
         key = fetches, targets, fed
-        if found := self._plans.get(key):
+        if found := self._runners.get(key):
             return found
         nodes = prune(fetches, targets, fed)
         check_fed(nodes, fed)
@@ -78,13 +78,13 @@ class Session:
         def interpreted(values: Sequence[Value]) -> Sequence[Value]:
             return evaluate(nodes, dict(zip(fed, values, strict=True)), fetches)
 
-        plan: _Plan = interpreted
+        runner: _Runner = interpreted
         if self._jit:
-            plan = compiled(nodes, fed, fetches)
-        if len(self._plans) >= _MOST_CACHED_PLANS:
-            self._plans.clear()
-        self._plans[key] = nodes, plan
-        return nodes, plan
+            runner = compiled(nodes, fed, fetches)
+        if len(self._runners) >= _MOST_CACHED_RUNNERS:
+            self._runners.clear()
+        self._runners[key] = nodes, runner
+        return nodes, runner
 
 
 @contextmanager
@@ -100,7 +100,7 @@ def _eagerly() -> Iterator[None]:
 def _as_feed(symbol: Symbol, data: Any) -> Value:
     try:
         if isinstance(data, Tensor | Variable):
-            value = _snapshot(data)
+            value = _own_handle(data)
         else:
             value = tensor(data, weak_dtype(data, symbol.dtype))
     except InvalidArgument as error:
@@ -111,7 +111,7 @@ def _as_feed(symbol: Symbol, data: Any) -> Value:
     return Variable(value) if symbol.node.op is VARIABLE else value
 
 
-def _snapshot(value: Value) -> Value:
+def _own_handle(value: Value) -> Value:
     """Return a handle of its own, which no later update or move reaches."""
     return value.read() if isinstance(value, Variable) else value._alias()
 

@@ -36,9 +36,9 @@ _SOURCE_ATTRIBUTES = {
 
 
 def save(graph: Graph, uri: URILike, overwrite: bool) -> None:
-    writer = _Writer()
-    nodes = writer.nodes(graph)
-    state = {"modfs_graph": VERSION, "nodes": nodes, **writer.tables}
+    encoder = _GraphEncoder()
+    nodes = encoder.nodes(graph)
+    state = {"modfs_graph": VERSION, "nodes": nodes, **encoder.tables}
     checkpoint.save(uri, state, overwrite=overwrite)
 
 
@@ -55,7 +55,7 @@ def load(uri: URILike, clear_devices: bool) -> Graph:
         reason = f"the graph has format {version}, and this modfs reads up to {VERSION}; upgrade it"
         raise Unimplemented(reason, directory.uri)
     try:
-        return _Reader(state, clear_devices).graph(state["nodes"])
+        return _GraphDecoder(state, clear_devices).graph(state["nodes"])
     except (NotFound, Unimplemented) as error:
         error.uri = directory.uri
         raise
@@ -64,7 +64,7 @@ def load(uri: URILike, clear_devices: bool) -> Graph:
         raise DataLoss(f"the stored graph is malformed: {reason}", directory.uri) from error
 
 
-class _Writer:
+class _GraphEncoder:
     """Lists each constant, variable and function once, however many nodes use it."""
 
     def __init__(self) -> None:
@@ -128,7 +128,7 @@ class _Writer:
         }
 
 
-class _Reader:
+class _GraphDecoder:
     """A row can refer only to rows that were read before it, so nothing can be circular."""
 
     def __init__(self, state: Mapping[str, Any], clear_devices: bool) -> None:

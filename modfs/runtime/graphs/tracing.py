@@ -18,7 +18,7 @@ from modfs.runtime.graphs.functions import CALL, Function, extract
 from modfs.runtime.graphs.graph import CONSTANT, PLACEHOLDER, Graph, Node, Symbol
 from modfs.runtime.op import Op
 from modfs.runtime.specs import Spec
-from modfs.runtime.tensors import Tensor, operand, tensor
+from modfs.runtime.tensors import Tensor, tensor, unplaced
 from modfs.runtime.values import Value
 
 
@@ -66,7 +66,7 @@ class Traced:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         (traced, returned), values = self._find(args, kwargs)
-        return _fill(returned, CALL(*values, *traced.captures, function=traced))
+        return _fill_slots(returned, CALL(*values, *traced.captures, function=traced))
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Function:
         """Return the function for these arguments, and do not run it.
@@ -78,7 +78,7 @@ class Traced:
     def _find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[_Trace, list[Value]]:
         bound = self._parameters.bind(*args, **kwargs)
         bound.apply_defaults()
-        arguments, values = _hollow(bound.arguments)
+        arguments, values = _extract_tensors(bound.arguments)
         specs = [Spec(value.dtype, value.shape) for value in values]
         # A gradient is traced differently where it may have to cross between replicas.
         key = _key(arguments), scopes.context._gradient_route(), *specs
@@ -99,10 +99,10 @@ class Traced:
         return trace, values
 
     def _record(self, bound: inspect.BoundArguments, arguments: Any, specs: list[Spec]) -> _Trace:
-        with _Recording() as graph, isolated():
+        with _TracedGraph() as graph, isolated():
             inputs = [graph._source(PLACEHOLDER, {"spec": spec}) for spec in specs]
-            bound.arguments = _fill(arguments, inputs)
-            returned, results = _hollow(self._python(*bound.args, **bound.kwargs))
+            bound.arguments = _fill_slots(arguments, inputs)
+            returned, results = _extract_tensors(self._python(*bound.args, **bound.kwargs))
             outputs = [graph._capture(result) for result in results]
         return _Trace(extract(self._name, inputs, outputs, graph.effects, graph.outer()), returned)
 
@@ -118,7 +118,7 @@ def isolated() -> Iterator[None]:
         scopes.tapes, scopes.device = outer
 
 
-class _Recording(Graph):
+class _TracedGraph(Graph):
     """A graph that keeps its effects in order, and notes the values that it takes from outside."""
 
     def __init__(self) -> None:
@@ -175,7 +175,7 @@ def _map(change: Callable[[Any], Any], item: Any) -> Any:
     return change(item)
 
 
-def _hollow(nest: Any) -> tuple[Any, list[Value]]:
+def _extract_tensors(nest: Any) -> tuple[Any, list[Value]]:
     """Put slots in place of the tensors, symbols and arrays. One given twice has one slot."""
     slots: dict[int, _Slot] = {}
     values: list[Value] = []
@@ -185,13 +185,13 @@ def _hollow(nest: Any) -> tuple[Any, list[Value]]:
             return item
         if id(item) not in slots:
             slots[id(item)] = _Slot(len(values))
-            values.append(item if isinstance(item, Value) else operand(tensor(item)))
+            values.append(item if isinstance(item, Value) else unplaced(tensor(item)))
         return slots[id(item)]
 
     return _map(take, nest), values
 
 
-def _fill(nest: Any, values: Sequence[Value]) -> Any:
+def _fill_slots(nest: Any, values: Sequence[Value]) -> Any:
     return _map(lambda item: values[item.position] if isinstance(item, _Slot) else item, nest)
 
 

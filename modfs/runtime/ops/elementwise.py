@@ -39,7 +39,7 @@ _SPECIAL_FUNCTIONS = {"jax.numpy": "jax.scipy.special", "cupy": "cupyx.scipy.spe
 def _row(
     name: str,
     kernel: str | Callable[..., Any],
-    kind: rules.Kind,
+    dtypes: rules.DTypeSet,
     examples: Sequence[Example],
     *partials: Callable[..., Any] | None,
     gives: DType | None = None,
@@ -54,7 +54,7 @@ def _row(
     def shape_rule(*specs: Spec) -> Spec:
         if len(specs) != arity:
             raise ValueError(f"the number of inputs must be {arity}")
-        dtype = kind.of(*specs)
+        dtype = dtypes.of(*specs)
         return Spec(dtype if gives is None else gives, rules.broadcast(*(s.shape for s in specs)))
 
     def gradient(grad: Any, result: Any, *inputs: Any) -> list[Any]:

@@ -35,9 +35,9 @@ def _reduced(shape: Shape, axis: Any, keepdims: bool, *, needs_elements: bool = 
     return tuple(1 if at in axes else n for at, n in enumerate(shape) if keepdims or at not in axes)
 
 
-def _rule(kind: rules.Kind, *, needs_elements: bool = False) -> Callable[..., Spec]:
+def _rule(dtypes: rules.DTypeSet, *, needs_elements: bool = False) -> Callable[..., Spec]:
     def shape_rule(x: Spec, *, axis: Any = None, keepdims: bool = False) -> Spec:
-        return Spec(kind.of(x), _reduced(x.shape, axis, keepdims, needs_elements=needs_elements))
+        return Spec(dtypes.of(x), _reduced(x.shape, axis, keepdims, needs_elements=needs_elements))
 
     return shape_rule
 

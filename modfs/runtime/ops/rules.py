@@ -14,14 +14,14 @@ from modfs.runtime.specs import Array, DType, Shape, Spec, is_floating
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
 
 
-class Kind(NamedTuple):
+class DTypeSet(NamedTuple):
     """The dtypes that an op takes."""
 
     name: str
     includes: Callable[[DType], bool]
 
     def of(self, *specs: Spec) -> DType:
-        """Return the one dtype of these inputs, which must be of this kind."""
+        """Return the one dtype of these inputs, which must be in this set."""
         dtype = specs[0].dtype
         for other in specs:
             if other.dtype != dtype:
@@ -31,12 +31,12 @@ class Kind(NamedTuple):
         return dtype
 
 
-ANYTHING = Kind("anything", lambda dtype: True)
-NUMBERS = Kind("numbers", lambda dtype: dtype.kind != "b")
-REALS = Kind("real numbers", lambda dtype: dtype.kind not in "bc")
-FLOATS = Kind("floating-point numbers", is_floating)
-INDICES = Kind("integers as indices", lambda dtype: dtype.kind in "iu")
-BOOLEANS = Kind("booleans", lambda dtype: dtype.kind == "b")
+ANYTHING = DTypeSet("anything", lambda dtype: True)
+NUMBERS = DTypeSet("numbers", lambda dtype: dtype.kind != "b")
+REALS = DTypeSet("real numbers", lambda dtype: dtype.kind not in "bc")
+FLOATS = DTypeSet("floating-point numbers", is_floating)
+INDICES = DTypeSet("integers as indices", lambda dtype: dtype.kind in "iu")
+BOOLEANS = DTypeSet("booleans", lambda dtype: dtype.kind == "b")
 
 
 def broadcast(*shapes: Shape) -> Shape:

@@ -65,7 +65,7 @@ class ParallelDevice(Mirror):
         return _ALL_REDUCE(tensor, parallel=self.name, reduction=reduction)[0]
 
 
-class _Crossing(Op):
+class _CrossDeviceOp(Op):
     """An op of several devices. It works on buffers, so a tape must record it as a whole."""
 
     def __call__(self, *inputs: Any, **attrs: Any) -> Any:
@@ -88,14 +88,14 @@ def _find(name: str) -> Mirror:
     return found
 
 
-def _joined(mirror: Mirror, values: Sequence[Tensor]) -> Tensor:
+def _packed(mirror: Mirror, values: Sequence[Tensor]) -> Tensor:
     for value in values:
         value._buffer.wait()  # An earlier failure is not a component's.
     parts = mirror.each(lambda i: copy_to(mirror.devices[i], values[i])._buffer.share())
     return Tensor(Buffer(mirror, values[0].spec, parts))
 
 
-def _parted(mirror: Mirror, value: Tensor) -> tuple[Tensor, ...]:
+def _unpacked(mirror: Mirror, value: Tensor) -> tuple[Tensor, ...]:
     pairs = zip(mirror.devices, copy_to(mirror, value)._buffer.wait(), strict=True)
     return tuple(Tensor(Buffer(component, value.spec, data)) for component, data in pairs)
 
@@ -117,7 +117,7 @@ def _pack_spec(first: Spec, *others: Spec, parallel: str) -> tuple[Spec]:
 
 
 def _pack(*values: Tensor, parallel: str) -> tuple[Tensor]:
-    return (_joined(_counted(parallel, len(values)), values),)
+    return (_packed(_find_with_count(parallel, len(values)), values),)
 
 
 def _pack_gradient(grads: Any, results: Any, *values: Any, parallel: str) -> Any:
@@ -129,7 +129,7 @@ def _unpack_specs(x: Spec, *, parallel: str, count: int) -> tuple[Spec, ...]:
 
 
 def _unpack(x: Tensor, *, parallel: str, count: int) -> tuple[Tensor, ...]:
-    return _parted(_counted(parallel, count), x)
+    return _unpacked(_find_with_count(parallel, count), x)
 
 
 def _unpack_gradient(grads: Any, results: Any, x: Any, *, parallel: str, count: int) -> Any:
@@ -138,7 +138,7 @@ def _unpack_gradient(grads: Any, results: Any, x: Any, *, parallel: str, count: 
     return _PACK(*filled, parallel=parallel)
 
 
-def _counted(parallel: str, count: int) -> Mirror:
+def _find_with_count(parallel: str, count: int) -> Mirror:
     """Find a device, which may be of another context than the one that a graph was built in."""
     mirror = _find(parallel)
     if len(mirror.devices) != count:
@@ -157,11 +157,11 @@ def _reduced_spec(x: Spec, *, parallel: str, reduction: str) -> tuple[Spec]:
 
 def _all_reduce(x: Tensor, *, parallel: str, reduction: str) -> tuple[Tensor]:
     mirror = _find(parallel)
-    parts = _parted(mirror, x)
+    parts = _unpacked(mirror, x)
     total = _combined(max(mirror.devices, key=depth), parts, _COMBINERS[reduction])
     if reduction == "mean":
         total = _divided(total, len(parts))
-    return (_joined(mirror, [total] * len(parts)),)
+    return (_packed(mirror, [total] * len(parts)),)
 
 
 def _all_reduce_gradient(grads: Any, results: Any, x: Any, *, parallel: str, reduction: str) -> Any:
@@ -185,12 +185,12 @@ def _routed(grad: Tensor, home: Device, transposed: bool) -> Tensor:
     if layout(source) == layout(home):
         return copy_to(home, grad)
     if isinstance(source, Mirror) and depth(source) >= depth(home):
-        parts = [_routed(part, home, transposed) for part in _parted(source, grad)]
+        parts = [_routed(part, home, transposed) for part in _unpacked(source, grad)]
         total = _combined(home, parts, "Add")
         return _divided(total, len(parts)) if transposed else total
     assert isinstance(home, Mirror)
     share = grad if transposed else _divided(grad, len(home.devices))
-    return _joined(home, [_routed(share, component, transposed) for component in home.devices])
+    return _packed(home, [_routed(share, component, transposed) for component in home.devices])
 
 
 def _route(grad: Tensor, value: Tensor, *, transposed: bool) -> tuple[Tensor]:
@@ -208,9 +208,9 @@ def _route_back(grads: Any, results: Any, grad: Any, value: Any, *, transposed: 
     return [_ROUTE(grads[0], grad, transposed=not transposed)[0], None]
 
 
-_PACK = define(_Crossing("Pack", None, _pack_spec, _pack_gradient, expand=_pack))
-_UNPACK = define(_Crossing("Unpack", None, _unpack_specs, _unpack_gradient, expand=_unpack))
+_PACK = define(_CrossDeviceOp("Pack", None, _pack_spec, _pack_gradient, expand=_pack))
+_UNPACK = define(_CrossDeviceOp("Unpack", None, _unpack_specs, _unpack_gradient, expand=_unpack))
 _ALL_REDUCE = define(
-    _Crossing("AllReduce", None, _reduced_spec, _all_reduce_gradient, expand=_all_reduce)
+    _CrossDeviceOp("AllReduce", None, _reduced_spec, _all_reduce_gradient, expand=_all_reduce)
 )
-_ROUTE = define(_Crossing("RouteGradient", None, _route_spec, _route_back, expand=_route))
+_ROUTE = define(_CrossDeviceOp("RouteGradient", None, _route_spec, _route_back, expand=_route))

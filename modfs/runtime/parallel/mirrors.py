@@ -13,7 +13,7 @@ import xxhash
 from modfs.checkpoint import Host
 from modfs.errors import Error, FailedPrecondition, Internal
 from modfs.runtime.devices.base import Device
-from modfs.runtime.devices.subgraphs import Piece
+from modfs.runtime.devices.subgraphs import Subgraph
 from modfs.runtime.execution.buffers import Buffer, compute
 from modfs.runtime.op import Op, error_class
 from modfs.runtime.ops.state import IDENTITY
@@ -56,7 +56,7 @@ class Mirror(Device):
 
         return self.each(run, sum(map(self._elements, inputs)) if self._is_local else 0)
 
-    def execute_piece(self, piece: Piece, inputs: Sequence[tuple[Device, Any]]) -> list[_Parts]:
+    def execute_piece(self, piece: Subgraph, inputs: Sequence[tuple[Device, Any]]) -> list[_Parts]:
         here = [data if source is self else self.receive(source, data) for source, data in inputs]
 
         def run(index: int) -> Sequence[Any]:
