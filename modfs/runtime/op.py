@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from modfs.errors import AlreadyExists, Error, Internal, InvalidArgument, ResourceExhausted
@@ -48,6 +48,13 @@ class Op:
 
     Such an op takes variables unread, and it and its shape rule give tuples.
     """
+    _: KW_ONLY
+    composite: bool = False
+    stops_gradient: bool = False
+    transfers: bool = False
+    shape_only: bool = False
+    returns_input: bool = False
+    scatters: bool = False
     _specs: dict[Any, Any] = field(default_factory=dict, init=False)
     # Set by the dispatcher, which is built on tensors, whose operators are built on this class.
     _apply: ClassVar[Callable[[Op, Sequence[Any], Mapping[str, Any]], Any]]

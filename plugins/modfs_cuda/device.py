@@ -21,7 +21,6 @@ _log = logging.getLogger(__name__)
 
 _DLPACK_CUDA, _DLPACK_LEGACY_STREAM = 2, 1
 _STAGING_BYTES = 32 << 20
-_PASS_THROUGH = frozenset({"Identity", "StopGradient"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,15 +105,12 @@ class GPU(Device):
 
     def execute(self, op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
         assert op.kernel is not None
-        if op.name in _PASS_THROUGH:
-            return inputs[0]
-        if _needs_host(op, inputs, attrs):
-            attrs = {name: value for name, value in attrs.items() if name != "out"}
-            return self.put(cpu(0).execute(op, [self.get(data) for data in inputs], attrs))
+        if op.returns_input:
+            return inputs[-1]
+        plain_attrs = {name: value for name, value in attrs.items() if name != "out"}
+        if _needs_host(op, inputs, plain_attrs):
+            return self.put(cpu(0).execute(op, [self.get(data) for data in inputs], plain_attrs))
         with self._current():
-            if op.name in ("Gather", "ScatterLike"):
-                indexed = inputs[0] if op.name == "Gather" else inputs[2]
-                _check_indices(inputs[1], indexed.shape[attrs.get("axis", 0)])
             return self._cupy.asarray(op.kernel(self._cupy, *inputs, **attrs))
 
     def synchronize(self) -> None:
@@ -171,18 +167,10 @@ class GPU(Device):
 
 def _needs_host(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> bool:
     """Whether CuPy lacks the kernel for these dtypes."""
-    if op.name == "ScatterLike" and inputs[0].dtype.kind != "f":
+    result = op.infer(tuple(Spec(data.dtype, data.shape) for data in inputs), attrs)
+    if op.scatters and result.dtype.kind != "f":
         return True
-    if op.name == "Cast" and _carrier(attrs["dtype"]) != attrs["dtype"]:
-        return True
-    return any(isinstance(data, _Bits) for data in inputs)
-
-
-def _check_indices(indices: Any, size: int) -> None:
-    """Refuse what CuPy would wrap around. This waits for the GPU."""
-    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
-        if not -size <= index < size:
-            raise IndexError(f"index {index} is out of range for size {size}")
+    return any(_carrier(each.dtype) != each.dtype for each in (*inputs, result))
 
 
 def _export(source: Any) -> Any:

@@ -13,9 +13,6 @@ from modfs.runtime.execution.buffers import Buffer, UnplacedBuffer
 from modfs.runtime.execution.context import scopes
 from modfs.runtime.op import Op
 
-# These are how a copy is asked for, so no policy stops or diverts them.
-_COPIES = frozenset({"Identity", "CopyLike"})
-
 
 def default_device(inputs: Sequence[Buffer]) -> Device:
     """Return where an op runs if nothing says: with the first input that was given a device."""
@@ -30,7 +27,7 @@ def check_inputs(
 ) -> None:
     """Refuse, or warn of, the inputs that would have to be copied to `device`."""
     placement = scopes.context._placement
-    if placement == "silent" or op.name in _COPIES:
+    if placement == "silent" or op.transfers:
         return
     for position, buffer in enumerate(inputs):
         if buffer.device is not device and type(buffer) is not UnplacedBuffer:
@@ -44,7 +41,7 @@ def check_inputs(
 def fallback(op: Op, inputs: Sequence[Buffer], attrs: Mapping[str, Any], device: Device) -> Device:
     """Return where to run an op for which `device` has no kernel, or refuse it."""
     reason = f"{device.name} has no kernel for it"
-    if op.name not in _COPIES:
+    if not op.transfers:
         if scopes.context._soft_placement:
             return cpu(0)
         reason += "; run it on another device, or use rt.Context(soft_placement=True)"

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple, Self
 from modfs.errors import Error, FailedPrecondition, Internal, InvalidArgument, Unimplemented
 from modfs.runtime.execution.context import device, scopes
 from modfs.runtime.graphs.graph import Symbol
-from modfs.runtime.op import OPS, Op
+from modfs.runtime.op import Op
+from modfs.runtime.ops.shapes import ones_like
+from modfs.runtime.ops.state import COPY_LIKE
 from modfs.runtime.specs import is_floating
 from modfs.runtime.tensors import Tensor, Variable, move, tensor, unplaced
 from modfs.runtime.values import Value
-
-# No small change of an input changes their results, or none that a tape should see.
-_CONSTANT_OPS = frozenset({"OneHotLike", "OnesLike", "Sign", "StopGradient", "ZerosLike"})
 
 
 class _Record(NamedTuple):
@@ -105,7 +104,7 @@ class Tape:
         results = result if op.expand else (result,)
         # Complex results are followed so that a path through one is refused, not taken for none.
         inexact = [value for value in results if is_floating(value.dtype) or _is_complex(value)]
-        if inexact and op.name not in _CONSTANT_OPS:
+        if inexact and not op.stops_gradient:
             keys = [value._key if value._key in self._watched else None for value in inputs]
             for value in inexact:
                 self._follow(value)
@@ -138,7 +137,7 @@ class _Backward:
             if type(weight) is type(target) is Tensor and weight.device != target.device:
                 weight = weight.to(target.device)
         if target._key in self._needed:
-            self._add(target._key, OPS["OnesLike"](target) if weight is None else weight._alias())
+            self._add(target._key, ones_like(target) if weight is None else weight._alias())
 
     def run(self) -> None:
         for record in reversed(self._records):
@@ -198,9 +197,9 @@ def _checked(grad: Any, value: Value, record: _Record) -> Value:
         and (route := scopes.context._gradient_route())
     ):
         grad = route(grad, value)  # Where either will be is known only when the graph runs.
-    elif isinstance(value, Symbol) and record.device and record.op.name == "Identity":
+    elif isinstance(value, Symbol) and record.device and record.op.transfers:
         with device(None):  # The gradient of `to` goes back.
-            grad = OPS["CopyLike"](value, grad)
+            grad = COPY_LIKE(value, grad)
     handle: Value = grad._alias()
     return handle
 

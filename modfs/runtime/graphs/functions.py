@@ -205,15 +205,16 @@ class _Call(Op):
         """
         graph, function = current_graph(), attrs["function"]
         if graph and function.outputs and any(tape._watches(inputs) for tape in scopes.tapes):
-            return inline(graph, function, inputs)
+            return inline(graph, self, inputs, attrs)
         return super().__call__(*inputs, **attrs)
 
 
-def inline(graph: Graph, function: Function, values: Sequence[Value]) -> tuple[Symbol, ...]:
-    """Add a function's nodes to the graph that is being built, in place of a Call."""
-    CALL.infer(tuple(value.spec for value in values), {"function": function})
+def inline(graph: Graph, op: Op, values: Sequence[Value], attrs: Mapping[str, Any]) -> Any:
+    """Add the ops that a composite op runs to the graph that is being built, in place of it."""
+    assert op.expand is not None
+    op.infer(tuple(value.spec for value in values), attrs)
     start = len(graph._nodes)
-    results = _run(*values, function=function)
+    results = op.expand(*values, **attrs)
     # As with a Call, to fetch any output is to run the whole body.
     added = [node for node in graph.nodes[start:] if node.inputs or node.op.expand]
     with graph.control_dependencies(*added):
@@ -245,4 +246,4 @@ def _taken_over(value: Value) -> Value:
     return handle
 
 
-CALL = define(_Call("Call", None, _output_specs, expand=_run))
+CALL = define(_Call("Call", None, _output_specs, expand=_run, composite=True))

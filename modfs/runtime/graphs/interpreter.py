@@ -107,7 +107,7 @@ def _run(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         return [node.attrs["value"]._alias()]
     if node.op is VARIABLE:
         return [node.attrs["variable"]]
-    if scopes.partitioner and node.op.expand and "function" not in node.attrs:
+    if scopes.partitioner and node.op.expand and not node.op.composite:
         scopes.partitioner.finish()  # Nothing is saved or restored after an op that fails.
     result = node.op(*inputs, **node.attrs)
     return result if node.op.expand else [result]

@@ -13,7 +13,7 @@ from modfs.errors import FailedPrecondition, Unimplemented
 from modfs.runtime.devices.base import cpu
 from modfs.runtime.dispatch import split_constants
 from modfs.runtime.execution.context import scopes
-from modfs.runtime.graphs.functions import CALL, inline
+from modfs.runtime.graphs.functions import inline
 from modfs.runtime.graphs.graph import CONSTANT, PLACEHOLDER, VARIABLE, Graph, Node, Symbol
 from modfs.runtime.graphs.interpreter import evaluate
 from modfs.runtime.graphs.tracing import isolated
@@ -51,11 +51,11 @@ def _import_jax() -> Any:
 
 
 class _InlinedGraph(Graph):
-    """A graph that takes a function's nodes in place of each call."""
+    """A graph that takes, in place of a call or another composite op, the ops that it runs."""
 
     def _add(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Any:
-        if op is CALL:
-            return inline(self, attrs["function"], inputs)
+        if op.composite:
+            return inline(self, op, inputs, attrs)
         if op.kernel is None:
             raise Unimplemented(f"XLA cannot compile {op.name}; run it in a session without jit")
         return super()._add(op, inputs, attrs)
@@ -116,7 +116,7 @@ def _static_symbols(nodes: Sequence[Node]) -> set[Symbol]:
         static.update(split_constants(node.op, node.inputs)[1].values())
         if node.op.variable and node.inputs[0] in static:
             static.update(node.outputs)
-        if node.op.name != "Shape" and not static.isdisjoint(node.outputs):
+        if not node.op.shape_only and not static.isdisjoint(node.outputs):
             static.update(node.inputs)
     return static
 

@@ -43,6 +43,7 @@ def _row(
     examples: Sequence[Example],
     *partials: Callable[..., Any] | None,
     gives: DType | None = None,
+    **fields: Any,
 ) -> Op:
     """Define an op from a ufunc's name, and `(grad, result, *inputs)` for each of its inputs."""
     arity = len(examples[0].inputs)
@@ -66,9 +67,8 @@ def _row(
         return [p and lazily(p, x) for p, x in zip(partials, inputs, strict=True)]
 
     run = ufunc if isinstance(kernel, str) else kernel
-    return define(
-        Op(name, run, shape_rule, gradient if partials else None, examples, in_place=True)
-    )
+    backward = gradient if partials else None
+    return define(Op(name, run, shape_rule, backward, examples, in_place=True, **fields))
 
 
 def _erf(xp: Any, x: Any, out: Any = None) -> Any:
@@ -185,7 +185,7 @@ MINIMUM = _row(
     lambda g, z, x, y: _if_larger(g, x, y),
 )
 NEGATIVE = _row("Negative", "negative", NUMBERS, _ONE, lambda g, z, x: -g)
-SIGN = _row("Sign", "sign", REALS, _ONE)
+SIGN = _row("Sign", "sign", REALS, _ONE, stops_gradient=True)
 ABS = _row("Abs", "abs", REALS, _ONE, lambda g, z, x: g * SIGN(x))
 EXP = _row("Exp", "exp", FLOATS, _ONE, lambda g, z, x: g * z)
 LOG = _row("Log", "log", FLOATS, _POSITIVE, lambda g, z, x: g / x)
@@ -222,7 +222,17 @@ CAST = define(
         [Example([_X], {"dtype": np.dtype(np.float64)})],
     )
 )
-STOP_GRADIENT = define(Op("StopGradient", lambda xp, x: x, lambda x: x, None, _ONE))
+STOP_GRADIENT = define(
+    Op(
+        "StopGradient",
+        lambda xp, x: x,
+        lambda x: x,
+        None,
+        _ONE,
+        stops_gradient=True,
+        returns_input=True,
+    )
+)
 
 
 def _unary(op: Op, name: str, doc: str) -> Callable[[Any], Any]:

@@ -71,12 +71,16 @@ def _unslice_rule(x: Spec, like: Spec, *, index: tuple[Any, ...]) -> Spec:
     return Spec(x.dtype, like.shape)
 
 
-def _gather(xp: Any, x: Any, indices: Any, axis: int = 0) -> Any:
-    if xp is np and indices.size:
-        # `take` would wrap a huge unsigned index, and checks nothing if the result is empty.
+def _check_range(indices: Any, size: int) -> None:
+    """Refuse what CuPy would wrap around, as NumPy would a huge unsigned index."""
+    if indices.size and not hasattr(indices, "at"):  # JAX's arrays may have no values yet.
         for index in int(indices.min()), int(indices.max()):
-            if not -x.shape[axis] <= index < x.shape[axis]:
-                raise IndexError(f"index {index} is out of range for size {x.shape[axis]}")
+            if not -size <= index < size:
+                raise IndexError(f"index {index} is out of range for size {size}")
+
+
+def _gather(xp: Any, x: Any, indices: Any, axis: int = 0) -> Any:
+    _check_range(indices, x.shape[axis])
     return xp.take(x, rules.narrowed(indices, rules.INT64), axis)
 
 
@@ -93,6 +97,7 @@ def _gather_rule(x: Spec, indices: Spec, *, axis: int = 0) -> Spec:
 
 
 def _scatter(xp: Any, x: Any, indices: Any, like: Any, axis: int = 0) -> Any:
+    _check_range(indices, like.shape[axis])
     wide = rules.widened(x)
     total = xp.zeros(like.shape, wide.dtype)
     places = (*[slice(None)] * (axis % like.ndim), indices)
@@ -149,6 +154,7 @@ SCATTER_LIKE: Op = define(
         _scatter_rule,
         lambda grad, result, x, at, like, axis=0: [GATHER(grad, at, axis=axis), None, None],
         [Example([sample(3, 2), np.array([2, 0, 2]), sample(4, 2)])],
+        scatters=True,
     )
 )
 

@@ -204,6 +204,7 @@ ONE_HOT_LIKE: Op = define(
         ),
         lambda labels, like: Spec(_cross_entropy_rule(like, labels).dtype, like.shape),
         examples=[Example([np.array([2, 0]), sample(2, 3)])],
+        stops_gradient=True,
     )
 )
 

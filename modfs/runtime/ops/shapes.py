@@ -6,7 +6,7 @@ takes the shape from another input when it runs.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -124,12 +124,18 @@ def _part_gradient(grad: Any, result: Any, whole: Any, *parts: Any, axis: int, p
     return [CONCAT(*padded, axis=axis), *[None] * len(parts)]
 
 
+def _filled(name: str, kernel: Callable[..., Any]) -> Op:
+    examples = [Example([sample(2, 3)])]
+    return define(Op(name, kernel, lambda x: Spec(*x[:2]), None, examples, stops_gradient=True))
+
+
 SHAPE = define(
     Op(
         "Shape",
         lambda xp, x: xp.asarray(x.shape, rules.INT64),
         _shape_rule,
         examples=[Example([sample(2, 3)]), Example([sample()])],
+        shape_only=True,
     )
 )
 RESHAPE = define(
@@ -209,13 +215,8 @@ PART_LIKE = define(
         [Example([sample(2, 3), sample(2, 1), sample(2, 2)], {"axis": -1, "part": 1})],
     )
 )
-ZEROS_LIKE, ONES_LIKE = (
-    define(Op(name, kernel, lambda x: Spec(x.dtype, x.shape), None, [Example([sample(2, 3)])]))
-    for name, kernel in [
-        ("ZerosLike", lambda xp, x: xp.zeros(x.shape, x.dtype)),
-        ("OnesLike", lambda xp, x: xp.ones(x.shape, x.dtype)),
-    ]
-)
+ZEROS_LIKE = _filled("ZerosLike", lambda xp, x: xp.zeros(x.shape, x.dtype))
+ONES_LIKE = _filled("OnesLike", lambda xp, x: xp.ones(x.shape, x.dtype))
 
 
 def sum_like(x: Any, like: Any) -> Any:

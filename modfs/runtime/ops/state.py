@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 
-from modfs.runtime.op import OPS, Example, Op, define
+from modfs.runtime.op import Example, Op, define
 from modfs.runtime.specs import Spec
 
 _VALUES = np.arange(6.0).reshape(2, 3)
+_ONE, _TWO = [Example([_VALUES])], [Example([_VALUES, _VALUES + 1])]
 
 
 def _assigned(variable: Spec, value: Spec) -> Spec:
@@ -28,36 +30,26 @@ def _unchanged(grad: Any, result: Any, x: Any) -> list[Any]:
     return [grad]
 
 
-IDENTITY = define(Op("Identity", lambda xp, x: x, lambda x: x, _unchanged, [Example([_VALUES])]))
+def _copied_back(grad: Any, result: Any, like: Any, x: Any) -> list[Any]:
+    return [None, COPY_LIKE(x, grad)]
+
+
+_transfer = functools.partial(Op, transfers=True, returns_input=True)
+
+IDENTITY = define(_transfer("Identity", lambda xp, x: x, lambda x: x, _unchanged, _ONE))
 # An op runs where its first input is, so this copies to a device that a graph does not know yet.
-define(
-    Op(
-        "CopyLike",
-        lambda xp, like, x: x,
-        lambda like, x: x,
-        lambda grad, result, like, x: [None, OPS["CopyLike"](x, grad)],
-        [Example([_VALUES, _VALUES + 1])],
-    )
+COPY_LIKE = define(
+    _transfer("CopyLike", lambda xp, like, x: x, lambda like, x: x, _copied_back, _TWO)
 )
-define(
-    Op(
-        "ReadVariable",
-        lambda xp, x: x,
-        lambda x: x,
-        _unchanged,
-        [Example([_VALUES])],
-        variable="read",
-    )
-)
-_CHANGES = [Example([_VALUES, _VALUES + 1])]
-define(Op("AssignVariable", lambda xp, old, new: new, _assigned, None, _CHANGES, variable="assign"))
+define(Op("ReadVariable", lambda xp, x: x, lambda x: x, _unchanged, _ONE, variable="read"))
+define(Op("AssignVariable", lambda xp, old, new: new, _assigned, None, _TWO, variable="assign"))
 for _name, _ufunc in ("AssignAddVariable", "add"), ("AssignSubVariable", "subtract"):
     define(
         Op(
             _name,
             lambda xp, old, change, _ufunc=_ufunc, **out: getattr(xp, _ufunc)(old, change, **out),
             _updated,
-            examples=_CHANGES,
+            examples=_TWO,
             in_place=True,
             variable="update",
         )
