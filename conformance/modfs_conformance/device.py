@@ -9,8 +9,7 @@ import pytest
 
 import modfs.runtime as rt
 from modfs import Capability
-from modfs.runtime.devices.base import full_name
-from modfs.runtime.op import OPS
+from modfs.runtime.extend import OPS
 from modfs_conformance.results import NONE, Outcome, Report, counted
 
 
@@ -22,10 +21,10 @@ class DeviceTarget:
     scheme = ""
 
     def __init__(self, name: str, plugins: Sequence[str] = ()) -> None:
-        self.uri = self.workspace = full_name(name)
-        self.label = self.uri.removeprefix("/job:localhost/task:0/device:")
-        self._plugins = tuple(plugins)
+        self.uri, self._plugins = name, tuple(plugins)
         device = self._find()
+        self.uri = self.workspace = device.name
+        self.label = self.uri.removeprefix("/job:localhost/task:0/device:")
         self._declined = [op.name for op in OPS.values() if op.kernel and not device.supports(op)]
 
     def prepare(self) -> Capability:

@@ -173,15 +173,15 @@ def _access(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Tensor:
             is_pending = given.data is None or (scopes.partitioner and scopes.partitioner.has_begun)
             if is_pending or given.device is not old.device or type(given) is UnplacedBuffer:
                 new = _execute(OPS["Identity"], operands, {}, old)
-            variable._tensor = Tensor(new._buffer)
+            variable._latest = Tensor(new._buffer)
             if new._moved:
                 new._give_up()
         elif op.variable == "update":
             current._moved = True
             try:
-                variable._tensor = _execute(op, [current, *operands], attrs, old)
+                variable._latest = _execute(op, [current, *operands], attrs, old)
             except BaseException:
-                variable._tensor = Tensor(old)
+                variable._latest = Tensor(old)
                 raise
         return Tensor(variable._latest._buffer)
 

@@ -27,17 +27,8 @@ def from_dlpack(source: Any, *, copy: bool | None = None) -> Tensor:
     place = _place(source)
     if place[0] not in capsules.HOST_KINDS:
         return _from_device(source, place, copy)
-    capsule = source if capsules.is_capsule(source) else _export(source)
-    header = capsules.header_of(capsule)
-    if copy is False:  # Refuse while the capsule is still of use to the caller.
-        _host_device(copy=False)
-        if not header.is_compact():
-            shape, strides = header.shape[: header.ndim], header.strides[: header.ndim]
-            raise InvalidArgument(
-                f"the shape {tuple(shape)} with strides {tuple(strides)} is not compact and "
-                "row-major, so it cannot be imported with copy=False"
-            )
-    return _from_host(capsules.unpack(capsule), copy=copy)
+    device = _host_device(copy=copy)  # Refuse while a capsule is still of use to the caller.
+    return _from_host(capsules.unpack(capsules.capsule_of(source, copy=copy)), device, copy=copy)
 
 
 def _place(source: Any) -> tuple[int, int]:
@@ -48,16 +39,6 @@ def _place(source: Any) -> tuple[int, int]:
         raise InvalidArgument(f"a {type(source).__name__} does not support DLPack; see rt.tensor")
     kind, index = source.__dlpack_device__()
     return int(kind), int(index)
-
-
-def _export(source: Any) -> Any:
-    try:
-        try:
-            return source.__dlpack__(max_version=capsules.VERSION)
-        except TypeError:  # It is older than versions.
-            return source.__dlpack__()
-    except (BufferError, RuntimeError) as error:
-        raise InvalidArgument(f"this {type(source).__name__} was not exported: {error}") from error
 
 
 def _from_device(source: Any, place: tuple[int, int], copy: bool | None) -> Tensor:
@@ -115,7 +96,8 @@ def wrap(
         raise InvalidArgument(f"the deallocator {deallocator!r:.60} cannot be called")
     borrowed = _BorrowedMemory(deallocator)
     try:
-        return _from_host(_array(borrowed, memory, dtype, shape), copy=False)
+        device = _host_device(copy=False)
+        return _from_host(_array(borrowed, memory, dtype, shape), device, copy=False)
     except BaseException:
         borrowed.end()
         raise
@@ -137,9 +119,8 @@ def _array(borrowed: _BorrowedMemory, memory: Any, dtype: Any, shape: Iterable[i
         raise InvalidArgument(f"cannot wrap {given}: {error}") from None
 
 
-def _from_host(array: Array, *, copy: bool | None) -> Tensor:
-    """Return a tensor of somebody else's array, on the chosen device."""
-    device = _host_device(copy=copy)
+def _from_host(array: Array, device: Device, *, copy: bool | None) -> Tensor:
+    """Return a tensor of somebody else's array."""
     if not copy and isinstance(device, CPU) and array.flags.c_contiguous:
         return adopt(array, device, owned=False)
     return adopt(np.array(array, order="C"), device)

@@ -47,32 +47,35 @@ class RuntimeKind(checkpoint.ArrayKind):
 
     def memory(self, array: Variable) -> Array | None:
         buffer = array._tensor._buffer
-        if buffer.settle() or not isinstance(buffer.device, CPU):
+        if array._is_kept_elsewhere or buffer.settle() or not isinstance(buffer.device, CPU):
             return None
         data: Array = buffer.data
         return data if buffer.owned and buffer.holds == 1 and data.flags.writeable else None
 
     def assign(self, array: Tensor | Variable, values: Array) -> Tensor | Variable:
-        if isinstance(array, Tensor):
-            return _take(values, array._buffer.device)
-        with array._lock:
-            array._tensor = _take(values, array._tensor._buffer.device)
-        return array
+        return _replaced(array, _take(values, _device_of(array)))
 
     def host(self, array: Tensor | Variable) -> checkpoint.Host | None:
-        return array._snapshot()._buffer.device.host()
+        return _device_of(array).host()
 
     def to_handle(self, array: Tensor | Variable) -> Any:
         held = array._snapshot()
         return held._buffer.share()
 
     def assign_handle(self, array: Tensor | Variable, handle: Any) -> Tensor | Variable:
-        value = Tensor(Buffer(array._snapshot()._buffer.device, array.spec, handle))
-        if isinstance(array, Tensor):
-            return value
-        with array._lock:
-            array._tensor = value
-        return array
+        return _replaced(array, Tensor(Buffer(_device_of(array), array.spec, handle)))
+
+
+def _device_of(array: Tensor | Variable) -> Device:
+    return (array if isinstance(array, Tensor) else array._latest)._buffer.device
+
+
+def _replaced(old: Tensor | Variable, new: Tensor) -> Tensor | Variable:
+    if isinstance(old, Tensor):
+        return new
+    with old._lock:
+        old._latest = new
+    return old
 
 
 def _take(array: Array, device: Device) -> Tensor:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import numpy as np
@@ -186,20 +188,20 @@ def maybe_move(value: Tensor) -> Tensor | None:
 class Variable(EagerValue):
     """A value that can be replaced. It keeps its dtype, its shape and its device."""
 
-    __slots__ = ("_latest", "_lock", "name")
-    _latest: Tensor
+    __slots__ = ("_latest", "_lock", "_new_lock", "name")
 
     def __init__(self, initial: Any, dtype: Any = None, *, name: str | None = None) -> None:
-        self._lock = threading.RLock()
+        self._new_lock: Callable[[], AbstractContextManager[object]] = threading.RLock
+        self._lock = self._new_lock()
         chosen = scopes.chosen_device() if scopes.graph is None else None
         if type(initial) is Tensor and dtype is None and chosen in (None, initial._buffer.device):
             if initial._buffer.failure:
                 initial._buffer.wait()
-            self._tensor = Tensor(initial._buffer)
+            self._latest = Tensor(initial._buffer)
         elif isinstance(initial, Tensor | Variable) and chosen is None:
-            self._tensor = tensor_on(scopes.context._find(initial.device), initial, dtype)
+            self._latest = tensor_on(scopes.context._find(initial.device), initial, dtype)
         else:
-            self._tensor = tensor(initial, dtype)
+            self._latest = tensor(initial, dtype)
         self._key = object()
         self.spec = self._tensor.spec
         self.name = name
@@ -216,9 +218,9 @@ class Variable(EagerValue):
                     self._latest = Tensor(buffer.last_good)
         return self._latest
 
-    @_tensor.setter
-    def _tensor(self, value: Tensor) -> None:
-        self._latest = value
+    @property
+    def _is_kept_elsewhere(self) -> bool:
+        return self._new_lock is not threading.RLock
 
     def _snapshot(self) -> Tensor:
         with self._lock:
@@ -254,7 +256,7 @@ class Variable(EagerValue):
 
 def _after_fork() -> None:
     for variable in _VARIABLES:
-        variable._lock = threading.RLock()  # The thread that held it is not in this process.
+        variable._lock = variable._new_lock()  # The thread that held it is not in this process.
 
 
 _VARIABLES: weakref.WeakSet[Variable] = weakref.WeakSet()

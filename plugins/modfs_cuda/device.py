@@ -10,12 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from modfs.errors import InvalidArgument
-from modfs.runtime import Device, Op, Spec
-from modfs.runtime.devices import capsules
-from modfs.runtime.devices.base import cpu, full_name
-from modfs.runtime.specs import Array, DType
+from modfs.runtime import Device, Op, Spec, extend
 
 _log = logging.getLogger(__name__)
 
@@ -28,7 +25,7 @@ class _Bits:
     """bfloat16 or float8 data, held as unsigned integers of the same width."""
 
     array: Any
-    dtype: DType
+    dtype: np.dtype[Any]
 
     @property
     def shape(self) -> Any:
@@ -39,12 +36,12 @@ class _Bits:
         return self.array.base
 
 
-def _carrier(dtype: DType) -> DType:
+def _carrier(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Return the dtype in which CuPy holds this one."""
     return dtype if dtype.type.__module__ == "numpy" else np.dtype(f"u{dtype.itemsize}")
 
 
-def _wrapped(array: Any, dtype: DType) -> Any:
+def _wrapped(array: Any, dtype: np.dtype[Any]) -> Any:
     return array if array.dtype == dtype else _Bits(array, dtype)
 
 
@@ -62,7 +59,7 @@ class GPU(Device):
         import cupy
         import cupyx
 
-        self.name = full_name(f"/gpu:{index}")
+        self.name = f"/job:localhost/task:0/device:GPU:{index}"
         self.dlpack_device = _DLPACK_CUDA, index
         self._index = index
         self._cupy = cupy
@@ -80,7 +77,7 @@ class GPU(Device):
             return []
         return [cls(index) for index in range(count)]
 
-    def put(self, array: Array) -> Any:
+    def put(self, array: NDArray[Any]) -> Any:
         carrier = _carrier(array.dtype)
         source = np.ascontiguousarray(array).reshape(-1).view(carrier)
         step = _STAGING_BYTES // carrier.itemsize
@@ -94,13 +91,13 @@ class GPU(Device):
                 stream.synchronize()  # The pinned block is about to return to its pool.
         return _wrapped(result, array.dtype)
 
-    def get(self, data: Any) -> Array:
+    def get(self, data: Any) -> NDArray[Any]:
         array = _bare(data)
         if not array.size:
             return np.empty(data.shape, data.dtype)
         with self._current():
-            host: Array = array.get(out=self._empty_pinned(array.shape, array.dtype))
-        dtype: DType = data.dtype
+            host: NDArray[Any] = array.get(out=self._empty_pinned(array.shape, array.dtype))
+        dtype: np.dtype[Any] = data.dtype
         return host.view(dtype)
 
     def execute(self, op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
@@ -109,7 +106,7 @@ class GPU(Device):
             return inputs[-1]
         plain_attrs = {name: value for name, value in attrs.items() if name != "out"}
         if _needs_host(op, inputs, plain_attrs):
-            return self.put(cpu(0).execute(op, [self.get(data) for data in inputs], plain_attrs))
+            return self.put(extend.cpu(0).execute(op, list(map(self.get, inputs)), plain_attrs))
         with self._current():
             return self._cupy.asarray(op.kernel(self._cupy, *inputs, **attrs))
 
@@ -127,27 +124,21 @@ class GPU(Device):
             lent = array.copy() if copy or not array.flags.c_contiguous else array.view()
             # CuPy has the consumer's stream wait for the current one, which is ours.
             capsule = lent.__dlpack__(stream=stream, max_version=max_version)
-        capsules.retype(capsule, data.dtype)
+        extend.set_capsule_dtype(capsule, data.dtype)
         self._drain_on_release(lent)
         return capsule
 
     def from_dlpack(self, source: Any, *, copy: bool | None) -> tuple[Any, Spec]:
         with self._current():
-            if capsules.is_capsule(source):
+            # The producer makes our stream wait for its own.
+            capsule = extend.capsule_of(source, copy=copy, stream=_DLPACK_LEGACY_STREAM)
+            if capsule is source:
                 self._drain()  # A bare capsule does not say which stream fills it.
-                capsule = source
-            else:
-                capsule = _export(source)
-            dtype, is_compact = capsules.dtype_of(capsule), capsules.header_of(capsule).is_compact()
-            if copy is False and not is_compact:
-                raise InvalidArgument(
-                    "this tensor is not compact and row-major, so it cannot be imported with "
-                    "copy=False"
-                )
-            capsules.retype(capsule, _carrier(dtype))
+            dtype = extend.capsule_dtype(capsule)
+            extend.set_capsule_dtype(capsule, _carrier(dtype))
             borrowed = self._cupy.from_dlpack(capsule)
             self._drain_on_release(borrowed)
-            array = borrowed.copy() if copy or not is_compact else borrowed
+            array = borrowed.copy() if copy or not borrowed.flags.c_contiguous else borrowed
         return _wrapped(array, dtype), Spec(dtype, array.shape)
 
     @contextlib.contextmanager
@@ -171,14 +162,3 @@ def _needs_host(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> bool
     if op.scatters and result.dtype.kind != "f":
         return True
     return any(_carrier(each.dtype) != each.dtype for each in (*inputs, result))
-
-
-def _export(source: Any) -> Any:
-    """Return a capsule whose producer has made our stream wait for its own."""
-    try:
-        try:
-            return source.__dlpack__(stream=_DLPACK_LEGACY_STREAM, max_version=capsules.VERSION)
-        except TypeError:  # It is older than versions.
-            return source.__dlpack__(stream=_DLPACK_LEGACY_STREAM)
-    except (BufferError, RuntimeError) as error:
-        raise InvalidArgument(f"this {type(source).__name__} was not exported: {error}") from error

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import operator
+import os
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -15,9 +16,9 @@ from distributed import Client, Future, KilledWorker
 
 from modfs import runtime as rt
 from modfs.errors import Error, Internal, Unavailable
-from modfs.runtime.devices.subgraphs import Subgraph
-from modfs.runtime.specs import Array
+from modfs.runtime.extend import Subgraph
 from modfs_dask import tasks
+from modfs_dask.tasks import Array
 
 _Result = TypeVar("_Result")
 _POLL_SECONDS = 0.25
@@ -75,6 +76,7 @@ class RemoteDevice(rt.Device):
         self.timeout = timeout
         self.lost: str | None = None
         """Why it can never be used again."""
+        self._pid = os.getpid()
 
     def submit(self, function: Callable[..., Any], *args: Any) -> RemoteData:
         """Start `function(*args)` on this worker, with this process's options, plugins and ops.
@@ -152,6 +154,8 @@ class RemoteDevice(rt.Device):
 
     def check(self) -> None:
         """Raise `Unavailable` if the worker is already known to be lost."""
+        if os.getpid() != self._pid:  # The client's thread is not here, so a call would never end.
+            self.lost = "a forked child cannot use its parent's connection"
         if self.lost is None and self.client.status != "running":
             self.lost = "its connection to the cluster is closed"
         if self.lost is not None:

@@ -149,11 +149,6 @@ def disconnect(context: rt.Context) -> None:
             job.update(context, None, {}, 0)
 
 
-def devices_of(context: rt.Context) -> list[RemoteDevice]:
-    with _lock:
-        return list(_jobs[context].devices.values()) if context in _jobs else []
-
-
 def local_cluster(workers: int) -> Any:
     """Start worker processes that listen on loopback only."""
     return LocalCluster(  # type: ignore[no-untyped-call]

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from distributed import Lock
 
 from modfs import runtime as rt
 from modfs.errors import InvalidArgument, Unavailable
-from modfs.runtime.execution.buffers import Buffer
-from modfs.runtime.specs import Array
+from modfs.runtime import extend
 from modfs_dask.device import RemoteData, RemoteDevice
+from modfs_dask.tasks import Array
 
 _values: dict[str, Array] = {}
 """On a worker, its shared variables. An array is replaced, and never written to."""
@@ -27,56 +27,43 @@ def shared_variable(name: str, initial: Any, dtype: Any = None) -> rt.Variable:
     if not (isinstance(name, str) and name):
         raise InvalidArgument(f"a shared variable needs a name, not {name!r}")
     variable = rt.Variable(initial, dtype, name=name)
-    buffer = variable._tensor._buffer
-    device = buffer.device
+    device, data = extend.data_of(variable)
     if not isinstance(device, RemoteDevice):
         raise InvalidArgument(
             f"{name!r} can be shared only on a remote task, not on {device.name}; use rt.device"
         )
-    device.submit(_declare, name, buffer.wait()).wait()
-    variable._lock = _Turn(variable, name, device)  # type: ignore[assignment]
+    device.submit(_declare, name, data).wait()
+    extend.keep_elsewhere(variable, _WorkerKeeper(name, device))
     return variable
 
 
-class _Turn:
-    """A variable's lock, across the cluster. It loads the value first, and stores a new one last.
+class _WorkerKeeper:
+    """Keeps a variable's value on a worker, under a lock of the scheduler's."""
 
-    The runtime reads and changes a variable only under its lock, so it needs to know no more.
-    """
-
-    def __init__(self, variable: rt.Variable, name: str, device: RemoteDevice) -> None:
-        self._variable = variable
+    def __init__(self, name: str, device: RemoteDevice) -> None:
         self._name = name
         self._device = device
-        self._threads = threading.RLock()
-        self._cluster: Any = Lock(  # type: ignore[no-untyped-call]
+        self._lock: Any = Lock(  # type: ignore[no-untyped-call]
             f"modfs-{device.worker_id}-{name}",
             scheduler_rpc=device.client.scheduler,
             loop=device.client.loop,
         )
-        self._entries: list[ExitStack] = []
 
-    def __enter__(self) -> None:
-        device = self._device
-        with ExitStack() as undo:
-            undo.enter_context(self._threads)
-            if not self._entries:
-                device.check()
-                if not self._cluster.acquire(timeout=device.timeout):
-                    raise Unavailable(f"another context is holding the variable {self._name!r}")
-                undo.callback(self._cluster.release)
-                loaded = device.submit(_load, self._name).wait()
-                self._variable._tensor = rt.Tensor(Buffer(device, self._variable.spec, loaded))
-                undo.callback(self._publish, loaded)
-            self._entries.append(undo.pop_all())
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        self._device.check()
+        if not self._lock.acquire(timeout=self._device.timeout):
+            raise Unavailable(f"another context is holding the variable {self._name!r}")
+        try:
+            yield
+        finally:
+            self._lock.release()
 
-    def __exit__(self, *_: object) -> None:
-        self._entries.pop().close()
+    def load(self) -> RemoteData:
+        return self._device.submit(_load, self._name).wait()
 
-    def _publish(self, loaded: RemoteData) -> None:
-        buffer = self._variable._latest._buffer
-        if buffer.settle() is None and buffer.data is not loaded:
-            self._device.submit(_store, self._name, buffer.data).wait()
+    def store(self, data: RemoteData) -> None:
+        self._device.submit(_store, self._name, data).wait()
 
 
 def _declare(name: str, initial: Array) -> None:

@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 from distributed import Worker, get_worker, secede
 from distributed.worker import get_data_from_worker
 
 from modfs import runtime as rt
 from modfs.errors import Internal, Unavailable, Unimplemented
-from modfs.files.travel import Setup
-from modfs.runtime.devices.base import cpu
-from modfs.runtime.devices.subgraphs import Subgraph
-from modfs.runtime.op import OPS
-from modfs.runtime.ops.libraries import library_sources
+from modfs.extend import Setup
+from modfs.runtime.extend import OPS, Subgraph, cpu, library_sources
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 _PATIENCE_SECONDS = 0.5
 _BUSY_SECONDS = 0.05

@@ -98,6 +98,41 @@ def is_capsule(thing: object) -> bool:
     return type(thing).__name__ == "PyCapsule"
 
 
+def capsule_of(source: Any, *, copy: bool | None, stream: Any = None) -> Any:
+    """Return the DLPack capsule that an import is to consume.
+
+    Args:
+        source: An object with `__dlpack__`, or a capsule, which is returned as it is.
+        copy: As `rt.from_dlpack` was given it.
+        stream: The stream that will read the memory, in DLPack's terms, or None for the host.
+
+    Raises:
+        InvalidArgument: The object refuses to export, the capsule is consumed or is not DLPack's,
+            or `copy` is False and the layout is not compact and row-major. A capsule that was
+            passed in is still of use afterwards.
+    """
+    capsule = source if is_capsule(source) else _export(source, stream)
+    header = header_of(capsule)
+    if copy is False and not header.is_compact():
+        shape, strides = header.shape[: header.ndim], header.strides[: header.ndim]
+        raise InvalidArgument(
+            f"the shape {tuple(shape)} with strides {tuple(strides)} is not compact and "
+            "row-major, so it cannot be imported with copy=False"
+        )
+    return capsule
+
+
+def _export(source: Any, stream: Any) -> Any:
+    options = {} if stream is None else {"stream": stream}
+    try:
+        try:
+            return source.__dlpack__(**options, max_version=VERSION)
+        except TypeError:  # It is older than versions.
+            return source.__dlpack__(**options)
+    except (BufferError, RuntimeError) as error:
+        raise InvalidArgument(f"this {type(source).__name__} was not exported: {error}") from error
+
+
 def header_of(capsule: Any) -> DLTensor:
     """Return a capsule's description of its tensor, which is valid as long as the capsule is."""
     name = _name(capsule)
@@ -114,7 +149,15 @@ def header_of(capsule: Any) -> DLTensor:
     raise InvalidArgument(f"a capsule named {name!r} is not DLPack's")
 
 
-def dtype_of(capsule: Any) -> DType:
+def capsule_dtype(capsule: Any) -> DType:
+    """Return the dtype of what a DLPack capsule holds, bfloat16 and float8 too.
+
+    Args:
+        capsule: A capsule that has not been consumed.
+
+    Raises:
+        InvalidArgument: It is consumed or is not DLPack's, or the runtime lacks its dtype.
+    """
     header = header_of(capsule)
     dtype = _DTYPE_OF.get((header.code, header.bits, header.lanes))
     if dtype is None:
@@ -123,14 +166,27 @@ def dtype_of(capsule: Any) -> DType:
     return dtype
 
 
-def retype(capsule: Any, dtype: DType) -> None:
-    """Make a capsule say that it holds another dtype of the same width."""
+def set_capsule_dtype(capsule: Any, dtype: DType) -> None:
+    """Make a capsule say that it holds another dtype of the same width.
+
+    This is how bfloat16 and float8 cross a library that knows only integers of their width.
+
+    Args:
+        capsule: A DLPack capsule that has not been consumed.
+        dtype: One of the runtime's NumPy dtypes.
+
+    Raises:
+        InvalidArgument: The capsule is consumed or is not DLPack's, or `dtype` is unknown or has
+            another width.
+    """
+    if dtype not in _CODE_OF or 8 * dtype.itemsize != header_of(capsule).bits:
+        raise InvalidArgument(f"a capsule of {capsule_dtype(capsule)} cannot hold {dtype}")
     header_of(capsule).code = _CODE_OF[dtype]
 
 
 def unpack(capsule: Any) -> Array:
     """Consume a capsule. If this raises, the capsule is as it was."""
-    header, dtype = header_of(capsule), dtype_of(capsule)
+    header, dtype = header_of(capsule), capsule_dtype(capsule)
     code = header.code
     header.code = _CODE_OF[_carrier(dtype)]
     try:

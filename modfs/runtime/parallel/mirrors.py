@@ -42,7 +42,7 @@ class Mirror(Device):
         first, *others = self.each(lambda index: self.devices[index].get(data[index]))
         for device, other in zip(self.devices[1:], others, strict=True):
             if other is not first and other.tobytes() != first.tobytes():
-                raise self.disagreement(device)
+                raise self._disagreement(device)
         return first
 
     def execute(self, op: Op, inputs: Sequence[_Parts], attrs: Mapping[str, Any]) -> _Parts:
@@ -115,7 +115,7 @@ class Mirror(Device):
             raise self._blame(index, errors[index]) from errors[index]
         return tuple(results[index] for index in indices)
 
-    def disagreement(self, other: Device) -> Error:
+    def _disagreement(self, other: Device) -> Error:
         """Return the error for a tensor whose value on `other` is not the first component's."""
         return FailedPrecondition(
             f"a tensor on {self.name} has no single value, since "
@@ -158,7 +158,7 @@ class Replicas:
         )
         for device, other in zip(self.mirror.devices[1:], others, strict=True):
             if other != first:
-                raise self.mirror.disagreement(device)
+                raise self.mirror._disagreement(device)
 
 
 def _digest(arrays: list[Array]) -> tuple[bytes, list[Array]]:

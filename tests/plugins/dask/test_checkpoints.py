@@ -12,8 +12,8 @@ from modfs import checkpoint
 from modfs import runtime as rt
 from modfs.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound, Unavailable
 from modfs.files import mounts
+from modfs.runtime import extend
 from modfs_dask.device import RemoteDevice
-from modfs_dask.job import devices_of
 from modfs_gcs.server import Server
 
 VALUES = {
@@ -141,7 +141,7 @@ def test_a_mismatch_is_refused_before_a_worker_reads(names, file_root):
 
 def test_a_worker_that_dies_during_a_save_commits_nothing(context, file_root):
     state = spread(modfs_dask.connect(context, workers=1)) | {"local": np.ones(3)}
-    (device,) = devices_of(context)
+    device, _ = extend.data_of(state["scalar"])
     checkpoint.save(file_root, state)
     before = checkpoint.inspect(file_root).save_id
 

@@ -1,3 +1,4 @@
+import multiprocessing
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -173,6 +174,23 @@ def test_functions_and_asynchronous_ops_update_a_shared_variable(client, names):
     with rt.device(names[1]):
         assert int(rt.function(lambda x: count.assign_add(x * 2))(rt.tensor(5))) == 11
     assert int(same) == 11
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forked_child_is_refused_a_shared_variable_and_gets_no_stale_copy(names):
+    with rt.device(names[0]):
+        ours, theirs = (modfs_dask.shared_variable("forked", 1) for _ in range(2))
+    theirs.assign_add(1)
+
+    def child():
+        for use in ours.read, lambda: ours.assign(theirs):
+            with pytest.raises(Unavailable, match="forked"):
+                use()
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert (process.exitcode, int(ours)) == (0, 2)
 
 
 def test_only_remote_variables_can_be_shared():

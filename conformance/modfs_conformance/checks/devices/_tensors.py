@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import modfs.runtime as rt
-from modfs.runtime.specs import Array, DType
 
 
 def on(device: rt.Device, values: Any, dtype: Any = None) -> rt.Tensor:
@@ -15,7 +15,7 @@ def on(device: rt.Device, values: Any, dtype: Any = None) -> rt.Tensor:
         return rt.tensor(values, dtype)
 
 
-def noise(dtype: DType, shape: tuple[int, ...]) -> Array:
+def noise(dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
     """Return arbitrary bits, so that floats include NaNs and subnormal numbers."""
     limit = 2 if dtype.kind == "b" else 256
     count = int(np.prod(shape)) * dtype.itemsize
@@ -24,6 +24,6 @@ def noise(dtype: DType, shape: tuple[int, ...]) -> Array:
     )
 
 
-def assert_identical(seen: Array, expected: Array) -> None:
+def assert_identical(seen: NDArray[Any], expected: NDArray[Any]) -> None:
     assert (seen.dtype, seen.shape) == (expected.dtype, expected.shape)
     assert seen.tobytes() == expected.tobytes()

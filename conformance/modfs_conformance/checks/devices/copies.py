@@ -10,7 +10,7 @@ import pytest
 import modfs.runtime as rt
 from modfs import checkpoint
 from modfs.dtypes import DTYPES
-from modfs.runtime.devices.base import cpu
+from modfs.runtime.extend import cpu
 from modfs_conformance.checks.devices._tensors import assert_identical, noise, on
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES)

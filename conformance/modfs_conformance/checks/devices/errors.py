@@ -10,7 +10,7 @@ import pytest
 import modfs
 import modfs.runtime as rt
 from modfs.errors import InvalidArgument, Unimplemented
-from modfs.runtime.op import OPS
+from modfs.runtime.extend import OPS
 from modfs_conformance.checks.devices._tensors import on
 
 

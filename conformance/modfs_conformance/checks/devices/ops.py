@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 import pytest
+from numpy.typing import NDArray
 
 import modfs.runtime as rt
 from modfs.errors import InvalidArgument, Unimplemented
-from modfs.runtime.devices.base import cpu
-from modfs.runtime.op import OPS
-from modfs.runtime.specs import Array, as_dtype
+from modfs.runtime.extend import OPS, cpu
 from modfs_conformance.checks.devices._tensors import on
 
 # Each example's float64 inputs are tried in all of these. Integers must agree exactly.
@@ -43,13 +42,15 @@ def test_op_agrees_with_the_cpu_or_is_refused(device: rt.Device, name: str) -> N
             _compare(f"{call}, given its inputs' buffers,", seen, expected, tolerance)
 
 
-def _cases(op: rt.Op) -> Iterator[tuple[list[Array], Mapping[str, Any], Array, float]]:
+def _cases(
+    op: rt.Op,
+) -> Iterator[tuple[list[NDArray[Any]], Mapping[str, Any], NDArray[Any], float]]:
     """Yield each example in each dtype that the CPU takes, with the CPU's result."""
     for inputs, attrs in op.examples:
         for name, tolerance in _TOLERANCES.items():
             scale = 1 if tolerance else 4  # Or most values would become 0 or 1.
             arrays = [
-                np.asarray(x * scale).astype(as_dtype(name)) if x.dtype == np.float64 else x
+                np.asarray(x * scale).astype(name) if x.dtype == np.float64 else x
                 for x in map(np.asarray, inputs)
             ]
             try:
@@ -59,7 +60,9 @@ def _cases(op: rt.Op) -> Iterator[tuple[list[Array], Mapping[str, Any], Array, f
             yield arrays, attrs, expected, tolerance
 
 
-def _run(device: rt.Device, op: rt.Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Array:
+def _run(
+    device: rt.Device, op: rt.Op, inputs: Sequence[Any], attrs: Mapping[str, Any]
+) -> NDArray[Any]:
     with rt.device(device.name):
         if op.variable:
             inputs = [rt.Variable(inputs[0]), *inputs[1:]]
@@ -68,7 +71,7 @@ def _run(device: rt.Device, op: rt.Op, inputs: Sequence[Any], attrs: Mapping[str
     return result.numpy()
 
 
-def _compare(call: str, seen: Array, expected: Array, tolerance: float) -> None:
+def _compare(call: str, seen: NDArray[Any], expected: NDArray[Any], tolerance: float) -> None:
     if (seen.dtype, seen.shape) != (expected.dtype, expected.shape):
         ours, theirs = (rt.Spec(x.dtype, x.shape) for x in (expected, seen))
         pytest.fail(f"{call} gave {theirs}, and the CPU gives {ours}")
