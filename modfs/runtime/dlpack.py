@@ -128,7 +128,7 @@ def _from_host(array: Array, device: Device, *, copy: bool | None) -> Tensor:
 
 def _host_device(*, copy: bool | None) -> Device:
     """Return the device to which host memory is imported."""
-    device = (scopes.chosen_device() if scopes.graph is None else None) or cpu(0)
+    device = scopes.chosen_device() or cpu(0)
     if copy is False and not isinstance(device, CPU):
         raise InvalidArgument(f"host memory cannot reach {device.name} without a copy")
     return device

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, ParamSpec
 
 from modfs.errors import AlreadyExists, Error, Internal, InvalidArgument, ResourceExhausted
 from modfs.runtime.specs import Spec
 
 _MOST_CACHED_SPECS = 1024
+_Fields = ParamSpec("_Fields")
 
 
 class Example(NamedTuple):
@@ -105,8 +106,16 @@ def error_class(error: Exception) -> type[Error]:
 OPS: dict[str, Op] = {}
 
 
-def define(op: Op) -> Op:
-    """Add a row to the table."""
-    if OPS.setdefault(op.name, op) is not op:
-        raise AlreadyExists(f"there is an op named {op.name} already")
-    return op
+def definer(make: Callable[_Fields, Op]) -> Callable[_Fields, Op]:
+    """Return what takes the fields of an op, makes it and adds it to the table."""
+
+    def define(*args: _Fields.args, **kwargs: _Fields.kwargs) -> Op:
+        op = make(*args, **kwargs)
+        if OPS.setdefault(op.name, op) is not op:
+            raise AlreadyExists(f"there is an op named {op.name} already")
+        return op
+
+    return define
+
+
+define = definer(Op)

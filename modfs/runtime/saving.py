@@ -12,7 +12,7 @@ from modfs.errors import InvalidArgument
 from modfs.runtime.devices.base import CPU, Device, cpu
 from modfs.runtime.execution.buffers import Buffer
 from modfs.runtime.execution.context import scopes
-from modfs.runtime.op import Op, define
+from modfs.runtime.op import define
 from modfs.runtime.specs import Array, Spec
 from modfs.runtime.tensors import Tensor, Variable, adopt, tensor_on
 from modfs.runtime.values import Value
@@ -126,5 +126,5 @@ def _restore(uri: Tensor, *variables: Variable, names: tuple[str, ...]) -> tuple
     return (tensor_on(cpu(0), len(variables), np.int64),)
 
 
-_SAVE = define(Op("Save", None, _count_spec, expand=_save))
-_RESTORE = define(Op("Restore", None, _count_spec, expand=_restore))
+_SAVE = define("Save", None, _count_spec, expand=_save)
+_RESTORE = define("Restore", None, _count_spec, expand=_restore)

@@ -8,9 +8,9 @@ import ml_dtypes
 import numpy as np
 
 from modfs.dtypes import DTYPES
+from modfs.dtypes import Array as Array
 from modfs.errors import InvalidArgument
 
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int | None, ...] | None
 """None stands for an unknown dimension, or for an unknown rank."""

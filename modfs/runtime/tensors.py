@@ -28,7 +28,7 @@ class EagerValue(Value):
 
     def numpy(self) -> Array:
         """Return the contents, read-only. On the CPU this copies nothing."""
-        raise NotImplementedError
+        return self._snapshot().numpy()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
@@ -127,8 +127,7 @@ def tensor(data: Any, dtype: Any = None) -> Tensor:
 
     An array keeps its dtype. Python's floats become float32, and its integers int64.
     """
-    chosen = scopes.chosen_device() if scopes.graph is None else None
-    return tensor_on(chosen or cpu(0), data, dtype)
+    return tensor_on(scopes.chosen_device() or cpu(0), data, dtype)
 
 
 def tensor_on(device: Device, data: Any, dtype: Any = None) -> Tensor:
@@ -192,8 +191,8 @@ class Variable(EagerValue):
 
     def __init__(self, initial: Any, dtype: Any = None, *, name: str | None = None) -> None:
         self._new_lock: Callable[[], AbstractContextManager[object]] = threading.RLock
-        self._lock = self._new_lock()
-        chosen = scopes.chosen_device() if scopes.graph is None else None
+        self._lock: AbstractContextManager[object] = self._new_lock()
+        chosen = scopes.chosen_device()
         if type(initial) is Tensor and dtype is None and chosen in (None, initial._buffer.device):
             if initial._buffer.failure:
                 initial._buffer.wait()
@@ -235,9 +234,6 @@ class Variable(EagerValue):
     @property
     def device(self) -> str:
         return self._tensor.device
-
-    def numpy(self) -> Array:
-        return self._snapshot().numpy()
 
     def read(self) -> Any:
         """Return the value as it is now. Passing a variable to an op does this."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import TracebackType
 from typing import Any, Literal, Protocol, Self, get_args
 
 from modfs.errors import AlreadyExists, Error, InvalidArgument, NotFound, Unavailable
@@ -101,12 +100,7 @@ class Context:
         scopes.context = self
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         scopes.context = scopes.outer_contexts.pop()
         try:
             self.synchronize()
@@ -156,7 +150,20 @@ class Scopes(threading.local):
         self.tapes: list[Any] = []
 
     def chosen_device(self) -> Device | None:
-        return None if self.device is None else self.context._find(self.device)
+        """None in a graph too, which may name devices that only its session will have."""
+        if self.device is None or self.graph is not None:
+            return None
+        return self.context._find(self.device)
+
+    @contextmanager
+    def overridden(self, **values: Any) -> Iterator[None]:
+        """Give some of these attributes other values for the length of a block."""
+        outer = {name: getattr(self, name) for name in values}
+        self.__dict__.update(values)
+        try:
+            yield
+        finally:
+            self.__dict__.update(outer)
 
 
 scopes = Scopes()
@@ -167,8 +174,7 @@ def device(name: str | None) -> Iterator[None]:
     """Run ops, and make tensors, on one device. With None, an op runs where its first input is."""
     outer, scopes.device = scopes.device, None if name is None else full_name(name)
     try:
-        if scopes.graph is None:  # A graph may name devices that only its session will have.
-            scopes.chosen_device()
+        scopes.chosen_device()
         yield
     finally:
         scopes.device = outer

@@ -86,16 +86,15 @@ class Partitioner:
             if not self._held:
                 return
             held, self._held = self._held, []
-            outer, scopes.partitioner = scopes.partitioner, None
             try:
-                _run(held)
+                with scopes.overridden(partitioner=None):
+                    _run(held)
             except Error as error:
                 self._fail(held, error)
             except BaseException as error:
                 self._fail(held, Internal(f"a function stopped at {error!r}"))
                 raise
             finally:
-                scopes.partitioner = outer
                 for pending in held:
                     pending.result.ready = None
                     pending.hold(-1)

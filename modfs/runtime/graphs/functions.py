@@ -14,7 +14,7 @@ from modfs.runtime.execution.context import scopes
 from modfs.runtime.execution.partition import partitioned
 from modfs.runtime.graphs.graph import PLACEHOLDER, VARIABLE, Graph, Node, Symbol, current_graph
 from modfs.runtime.graphs.interpreter import evaluate, prune
-from modfs.runtime.op import Op, define
+from modfs.runtime.op import Op, definer
 from modfs.runtime.ops.state import IDENTITY
 from modfs.runtime.specs import Spec
 from modfs.runtime.tensors import Tensor, Variable, tensor, unplaced
@@ -246,4 +246,4 @@ def _taken_over(value: Value) -> Value:
     return handle
 
 
-CALL = define(_Call("Call", None, _output_specs, expand=_run, composite=True))
+CALL = definer(_Call)("Call", None, _output_specs, expand=_run, composite=True)

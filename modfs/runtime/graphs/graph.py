@@ -31,9 +31,9 @@ def _constant_spec(*, value: Tensor) -> Spec:
 
 
 # The three ways for a value to enter a graph. Whatever runs the graph supplies it.
-PLACEHOLDER = define(Op("Placeholder", None, lambda *, spec: spec))
-CONSTANT = define(Op("Constant", None, _constant_spec))
-VARIABLE = define(Op("Variable", None, lambda *, variable: variable.spec))
+PLACEHOLDER = define("Placeholder", None, lambda *, spec: spec)
+CONSTANT = define("Constant", None, _constant_spec)
+VARIABLE = define("Variable", None, lambda *, variable: variable.spec)
 
 
 class Symbol(Value):

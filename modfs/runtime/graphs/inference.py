@@ -21,12 +21,8 @@ def infer(op: Any, /, *inputs: Any, **attrs: Any) -> Any:
         if op not in OPS:
             raise NotFound(f"there is no op named {op!r}")
         op = OPS[op]
-    tapes, scopes.tapes = scopes.tapes, []
-    try:
-        with Graph() as graph:
-            result = op(*(_stand_in(graph, value) for value in inputs), **attrs)
-    finally:
-        scopes.tapes = tapes
+    with scopes.overridden(tapes=[]), Graph() as graph:
+        result = op(*(_stand_in(graph, value) for value in inputs), **attrs)
     if isinstance(result, tuple | list):
         return tuple(value.spec for value in result)
     return result.spec

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from modfs.errors import InvalidArgument
@@ -38,7 +37,7 @@ class Session:
         """
         wanted: list[Symbol | Node] = []
         _map(lambda fetch: wanted.append(self._find(fetch)), fetches)
-        with _eagerly():
+        with scopes.overridden(graph=None):  # In a graph's block, a run would only add nodes.
             fed = self._fed({} if feeds is None else feeds)
             symbols = tuple(item for item in wanted if isinstance(item, Symbol))
             targets = tuple(item for item in wanted if isinstance(item, Node))
@@ -85,16 +84,6 @@ class Session:
             self._runners.clear()
         self._runners[key] = nodes, runner
         return nodes, runner
-
-
-@contextmanager
-def _eagerly() -> Iterator[None]:
-    """Step out of any graph's `with` block, where a run would only add more nodes."""
-    outer, scopes.graph = scopes.graph, None
-    try:
-        yield
-    finally:
-        scopes.graph = outer
 
 
 def _as_feed(symbol: Symbol, data: Any) -> Value:

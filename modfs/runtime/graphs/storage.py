@@ -191,11 +191,8 @@ class _GraphDecoder:
     def _variable(self, row: Mapping[str, Any]) -> Variable:
         home = cpu(0) if self._clear_devices else scopes.context._find(row["device"])
         name = None if row["name"] is None else _typed(row["name"], str)
-        outer, scopes.device = scopes.device, None
-        try:
+        with scopes.overridden(device=None):
             return Variable(_tensor(row["value"], home), name=name)
-        finally:
-            scopes.device = outer
 
     def _function(self, row: Mapping[str, Any]) -> Function:
         body = self.graph(row["nodes"])

@@ -6,8 +6,8 @@ import copy
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,15 +107,9 @@ class Traced:
         return _Trace(extract(self._name, inputs, outputs, graph.effects, graph.outer()), returned)
 
 
-@contextmanager
-def isolated() -> Iterator[None]:
+def isolated() -> AbstractContextManager[None]:
     """Hide the caller's tapes and device, which apply to a call and not to what is called."""
-    outer = scopes.tapes, scopes.device
-    scopes.tapes, scopes.device = [], None
-    try:
-        yield
-    finally:
-        scopes.tapes, scopes.device = outer
+    return scopes.overridden(tapes=[], device=None)
 
 
 class _TracedGraph(Graph):

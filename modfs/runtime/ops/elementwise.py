@@ -68,7 +68,7 @@ def _row(
 
     run = ufunc if isinstance(kernel, str) else kernel
     backward = gradient if partials else None
-    return define(Op(name, run, shape_rule, backward, examples, in_place=True, **fields))
+    return define(name, run, shape_rule, backward, examples, in_place=True, **fields)
 
 
 def _erf(xp: Any, x: Any, out: Any = None) -> Any:
@@ -204,34 +204,28 @@ LOGICAL_AND = _row("LogicalAnd", "logical_and", BOOLEANS, _MASKS)
 LOGICAL_OR = _row("LogicalOr", "logical_or", BOOLEANS, _MASKS)
 LOGICAL_NOT = _row("LogicalNot", "logical_not", BOOLEANS, [Example([_X > 0])])
 WHERE = define(
-    Op(
-        "Where",
-        _where,
-        _where_rule,
-        _where_gradient,
-        [Example([_X > 0, _X, _Y]), Example([_X > 0, sample(3), sample()])],
-        in_place=True,
-    )
+    "Where",
+    _where,
+    _where_rule,
+    _where_gradient,
+    [Example([_X > 0, _X, _Y]), Example([_X > 0, sample(3), sample()])],
+    in_place=True,
 )
 CAST = define(
-    Op(
-        "Cast",
-        lambda xp, x, dtype: rules.narrowed(x, dtype),
-        _cast_rule,
-        _cast_gradient,
-        [Example([_X], {"dtype": np.dtype(np.float64)})],
-    )
+    "Cast",
+    lambda xp, x, dtype: rules.narrowed(x, dtype),
+    _cast_rule,
+    _cast_gradient,
+    [Example([_X], {"dtype": np.dtype(np.float64)})],
 )
 STOP_GRADIENT = define(
-    Op(
-        "StopGradient",
-        lambda xp, x: x,
-        lambda x: x,
-        None,
-        _ONE,
-        stops_gradient=True,
-        returns_input=True,
-    )
+    "StopGradient",
+    lambda xp, x: x,
+    lambda x: x,
+    None,
+    _ONE,
+    stops_gradient=True,
+    returns_input=True,
 )
 
 

@@ -115,47 +115,39 @@ def _scatter_rule(x: Spec, indices: Spec, like: Spec, *, axis: int = 0) -> Spec:
 
 
 SLICE: Op = define(
-    Op(
-        "Slice",
-        lambda xp, x, index: x[_decoded(index)],
-        _slice_rule,
-        lambda grad, result, x, index: [UNSLICE_LIKE(grad, x, index=index)],
-        [
-            Example([sample(3, 4)], {"index": ((1, None, None), (None, None, 2))}),
-            Example([sample(2, 3, 2)], {"index": (None, "...", -1)}),
-        ],
-    )
+    "Slice",
+    lambda xp, x, index: x[_decoded(index)],
+    _slice_rule,
+    lambda grad, result, x, index: [UNSLICE_LIKE(grad, x, index=index)],
+    [
+        Example([sample(3, 4)], {"index": ((1, None, None), (None, None, 2))}),
+        Example([sample(2, 3, 2)], {"index": (None, "...", -1)}),
+    ],
 )
 UNSLICE_LIKE: Op = define(
-    Op(
-        "UnsliceLike",
-        _unslice,
-        _unslice_rule,
-        lambda grad, result, x, like, index: [SLICE(grad, index=index), None],
-        [Example([sample(2), sample(2, 3)], {"index": (1, (1, None, None))})],
-    )
+    "UnsliceLike",
+    _unslice,
+    _unslice_rule,
+    lambda grad, result, x, like, index: [SLICE(grad, index=index), None],
+    [Example([sample(2), sample(2, 3)], {"index": (1, (1, None, None))})],
 )
 GATHER: Op = define(
-    Op(
-        "Gather",
-        _gather,
-        _gather_rule,
-        lambda grad, result, x, at, axis=0: [SCATTER_LIKE(grad, at, x, axis=axis), None],
-        [
-            Example([sample(3, 2), np.array([2, 0, 2])]),
-            Example([sample(2, 3), np.array([[0, -1], [1, 1]])], {"axis": -1}),
-        ],
-    )
+    "Gather",
+    _gather,
+    _gather_rule,
+    lambda grad, result, x, at, axis=0: [SCATTER_LIKE(grad, at, x, axis=axis), None],
+    [
+        Example([sample(3, 2), np.array([2, 0, 2])]),
+        Example([sample(2, 3), np.array([[0, -1], [1, 1]])], {"axis": -1}),
+    ],
 )
 SCATTER_LIKE: Op = define(
-    Op(
-        "ScatterLike",
-        _scatter,
-        _scatter_rule,
-        lambda grad, result, x, at, like, axis=0: [GATHER(grad, at, axis=axis), None, None],
-        [Example([sample(3, 2), np.array([2, 0, 2]), sample(4, 2)])],
-        scatters=True,
-    )
+    "ScatterLike",
+    _scatter,
+    _scatter_rule,
+    lambda grad, result, x, at, like, axis=0: [GATHER(grad, at, axis=axis), None, None],
+    [Example([sample(3, 2), np.array([2, 0, 2]), sample(4, 2)])],
+    scatters=True,
 )
 
 

@@ -75,31 +75,27 @@ def _expanded_rule(x: Spec, operand: Spec, *, axis: int) -> Spec:
 
 
 MATMUL: Op = define(
-    Op(
-        "MatMul",
-        _kernel,
-        _rule,
-        _gradient,
-        [
-            Example([sample(2, 3), sample(3, 4)]),
-            Example([sample(2, 1, 2, 3), sample(2, 3, 1)]),
-            Example([sample(3, 2), sample(3, 4)], {"transpose_a": True}),
-            Example([sample(2, 2, 3), sample(4, 3)], {"transpose_b": True}),
-            Example([sample(3, 2), sample(4, 3)], {"transpose_a": True, "transpose_b": True}),
-            Example([sample(3), sample(2, 3, 2)]),
-            Example([sample(2, 2, 3), sample(3)]),
-            Example([sample(3), sample(3, seed=1)]),
-        ],
-    )
+    "MatMul",
+    _kernel,
+    _rule,
+    _gradient,
+    [
+        Example([sample(2, 3), sample(3, 4)]),
+        Example([sample(2, 1, 2, 3), sample(2, 3, 1)]),
+        Example([sample(3, 2), sample(3, 4)], {"transpose_a": True}),
+        Example([sample(2, 2, 3), sample(4, 3)], {"transpose_b": True}),
+        Example([sample(3, 2), sample(4, 3)], {"transpose_a": True, "transpose_b": True}),
+        Example([sample(3), sample(2, 3, 2)]),
+        Example([sample(2, 2, 3), sample(3)]),
+        Example([sample(3), sample(3, seed=1)]),
+    ],
 )
 EXPAND_IF_VECTOR = define(
-    Op(
-        "ExpandIfVector",
-        lambda xp, x, operand, axis: xp.expand_dims(x, axis) if operand.ndim == 1 else x,
-        _expanded_rule,
-        lambda grad, result, x, operand, axis: [reshape_like(grad, x), None],
-        [Example([sample(2, 3), sample(3)], {"axis": -2})],
-    )
+    "ExpandIfVector",
+    lambda xp, x, operand, axis: xp.expand_dims(x, axis) if operand.ndim == 1 else x,
+    _expanded_rule,
+    lambda grad, result, x, operand, axis: [reshape_like(grad, x), None],
+    [Example([sample(2, 3), sample(3)], {"axis": -2})],
 )
 
 

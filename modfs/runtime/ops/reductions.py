@@ -146,66 +146,54 @@ def _extreme(name: str) -> Op:
     def kernel(xp: Any, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
         return getattr(x, name.lower())(axis, keepdims=keepdims)
 
-    return define(Op(name, kernel, _rule(REALS, needs_elements=True), _extreme_gradient, _EXAMPLES))
+    return define(name, kernel, _rule(REALS, needs_elements=True), _extreme_gradient, _EXAMPLES)
 
 
 SUM: Op = define(
-    Op("Sum", _sum, _rule(NUMBERS), lambda g, z, x, **how: [SPREAD_LIKE(g, x, **how)], _EXAMPLES)
+    "Sum", _sum, _rule(NUMBERS), lambda g, z, x, **how: [SPREAD_LIKE(g, x, **how)], _EXAMPLES
 )
 MEAN: Op = define(
-    Op(
-        "Mean",
-        _mean,
-        _rule(FLOATS),
-        lambda g, z, x, **how: [SPREAD_LIKE(g, x, average=True, **how)],
-        _EXAMPLES,
-    )
+    "Mean",
+    _mean,
+    _rule(FLOATS),
+    lambda g, z, x, **how: [SPREAD_LIKE(g, x, average=True, **how)],
+    _EXAMPLES,
 )
 MAX, MIN = _extreme("Max"), _extreme("Min")
-ARGMAX = define(Op("ArgMax", _argmax, _argmax_rule, None, _ALONG_ONE))
+ARGMAX = define("ArgMax", _argmax, _argmax_rule, None, _ALONG_ONE)
 SPREAD_LIKE: Op = define(
-    Op(
-        "SpreadLike",
-        _spread,
-        _spread_rule,
-        _spread_gradient,
-        [
-            Example([sample(2), sample(2, 3)], {"axis": -1}),
-            Example([sample(), sample(2, 3)], {"average": True}),
-        ],
-    )
+    "SpreadLike",
+    _spread,
+    _spread_rule,
+    _spread_gradient,
+    [
+        Example([sample(2), sample(2, 3)], {"axis": -1}),
+        Example([sample(), sample(2, 3)], {"average": True}),
+    ],
 )
 SOFTMAX: Op = define(
-    Op(
-        "Softmax",
-        _softmax,
-        _softmax_rule,
-        lambda g, z, x, axis=-1: [z * (g - SUM(g * z, axis=axis, keepdims=True))],
-        _ALONG_ONE,
-    )
+    "Softmax",
+    _softmax,
+    _softmax_rule,
+    lambda g, z, x, axis=-1: [z * (g - SUM(g * z, axis=axis, keepdims=True))],
+    _ALONG_ONE,
 )
 LOG_SOFTMAX = define(
-    Op(
-        "LogSoftmax",
-        _log_softmax,
-        _softmax_rule,
-        lambda g, z, x, axis=-1: [g - exp(z) * SUM(g, axis=axis, keepdims=True)],
-        _ALONG_ONE,
-    )
+    "LogSoftmax",
+    _log_softmax,
+    _softmax_rule,
+    lambda g, z, x, axis=-1: [g - exp(z) * SUM(g, axis=axis, keepdims=True)],
+    _ALONG_ONE,
 )
 CROSS_ENTROPY = define(
-    Op("CrossEntropy", _cross_entropy, _cross_entropy_rule, _cross_entropy_gradient, _LABELLED)
+    "CrossEntropy", _cross_entropy, _cross_entropy_rule, _cross_entropy_gradient, _LABELLED
 )
 ONE_HOT_LIKE: Op = define(
-    Op(
-        "OneHotLike",
-        lambda xp, labels, like: (labels[..., None] == xp.arange(like.shape[-1])).astype(
-            like.dtype
-        ),
-        lambda labels, like: Spec(_cross_entropy_rule(like, labels).dtype, like.shape),
-        examples=[Example([np.array([2, 0]), sample(2, 3)])],
-        stops_gradient=True,
-    )
+    "OneHotLike",
+    lambda xp, labels, like: (labels[..., None] == xp.arange(like.shape[-1])).astype(like.dtype),
+    lambda labels, like: Spec(_cross_entropy_rule(like, labels).dtype, like.shape),
+    examples=[Example([np.array([2, 0]), sample(2, 3)])],
+    stops_gradient=True,
 )
 
 

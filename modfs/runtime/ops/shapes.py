@@ -126,94 +126,76 @@ def _part_gradient(grad: Any, result: Any, whole: Any, *parts: Any, axis: int, p
 
 def _filled(name: str, kernel: Callable[..., Any]) -> Op:
     examples = [Example([sample(2, 3)])]
-    return define(Op(name, kernel, lambda x: Spec(*x[:2]), None, examples, stops_gradient=True))
+    return define(name, kernel, lambda x: Spec(*x[:2]), None, examples, stops_gradient=True)
 
 
 SHAPE = define(
-    Op(
-        "Shape",
-        lambda xp, x: xp.asarray(x.shape, rules.INT64),
-        _shape_rule,
-        examples=[Example([sample(2, 3)]), Example([sample()])],
-        shape_only=True,
-    )
+    "Shape",
+    lambda xp, x: xp.asarray(x.shape, rules.INT64),
+    _shape_rule,
+    examples=[Example([sample(2, 3)]), Example([sample()])],
+    shape_only=True,
 )
 RESHAPE = define(
-    Op(
-        "Reshape",
-        lambda xp, x, shape: x.reshape(shape),
-        _reshape_rule,
-        lambda grad, result, x, shape: [reshape_like(grad, x), None],
-        [Example([sample(2, 3), np.array([3, 2])]), Example([sample(2, 3, 2), np.array([-1, 4])])],
-        constants=("shape",),
-    )
+    "Reshape",
+    lambda xp, x, shape: x.reshape(shape),
+    _reshape_rule,
+    lambda grad, result, x, shape: [reshape_like(grad, x), None],
+    [Example([sample(2, 3), np.array([3, 2])]), Example([sample(2, 3, 2), np.array([-1, 4])])],
+    constants=("shape",),
 )
 RESHAPE_LIKE = define(
-    Op(
-        "ReshapeLike",
-        lambda xp, x, like: x.reshape(like.shape),
-        lambda x, like: _reshape_rule(x, shape=like.shape),
-        lambda grad, result, x, like: [reshape_like(grad, x), None],
-        [Example([sample(2, 3), sample(6)])],
-    )
+    "ReshapeLike",
+    lambda xp, x, like: x.reshape(like.shape),
+    lambda x, like: _reshape_rule(x, shape=like.shape),
+    lambda grad, result, x, like: [reshape_like(grad, x), None],
+    [Example([sample(2, 3), sample(6)])],
 )
 BROADCAST_TO = define(
-    Op(
-        "BroadcastTo",
-        lambda xp, x, shape: xp.broadcast_to(x, shape),
-        _broadcast_rule,
-        lambda grad, result, x, shape: [sum_like(grad, x), None],
-        [Example([sample(3, 1), np.array([2, 3, 2])])],
-        constants=("shape",),
-    )
+    "BroadcastTo",
+    lambda xp, x, shape: xp.broadcast_to(x, shape),
+    _broadcast_rule,
+    lambda grad, result, x, shape: [sum_like(grad, x), None],
+    [Example([sample(3, 1), np.array([2, 3, 2])])],
+    constants=("shape",),
 )
 BROADCAST_LIKE = define(
-    Op(
-        "BroadcastLike",
-        lambda xp, x, like: xp.broadcast_to(x, like.shape),
-        lambda x, like: _broadcast_rule(x, shape=like.shape),
-        lambda grad, result, x, like: [sum_like(grad, x), None],
-        [Example([sample(3, 1), sample(2, 3, 2)])],
-    )
+    "BroadcastLike",
+    lambda xp, x, like: xp.broadcast_to(x, like.shape),
+    lambda x, like: _broadcast_rule(x, shape=like.shape),
+    lambda grad, result, x, like: [sum_like(grad, x), None],
+    [Example([sample(3, 1), sample(2, 3, 2)])],
 )
 SUM_LIKE = define(
-    Op(
-        "SumLike",
-        _sum_like,
-        _sum_like_rule,
-        lambda grad, result, x, like: [BROADCAST_LIKE(grad, x), None],
-        [Example([sample(2, 3, 2), sample(3, 1)]), Example([sample(3), sample()])],
-    )
+    "SumLike",
+    _sum_like,
+    _sum_like_rule,
+    lambda grad, result, x, like: [BROADCAST_LIKE(grad, x), None],
+    [Example([sample(2, 3, 2), sample(3, 1)]), Example([sample(3), sample()])],
 )
 TRANSPOSE = define(
-    Op(
-        "Transpose",
-        lambda xp, x, axes=None: xp.transpose(x, axes),
-        _transpose_rule,
-        _transpose_gradient,
-        [Example([sample(2, 3)]), Example([sample(2, 3, 2)], {"axes": (1, -1, 0)})],
-    )
+    "Transpose",
+    lambda xp, x, axes=None: xp.transpose(x, axes),
+    _transpose_rule,
+    _transpose_gradient,
+    [Example([sample(2, 3)]), Example([sample(2, 3, 2)], {"axes": (1, -1, 0)})],
 )
 CONCAT = define(
-    Op(
-        "Concat",
-        lambda xp, *parts, axis=0: xp.concatenate(parts, axis),
-        _concat_rule,
-        _concat_gradient,
-        [
-            Example([sample(2, 3), sample(1, 3)]),
-            Example([sample(2, 1), sample(2, 3), sample(2, 2)], {"axis": -1}),
-        ],
-    )
+    "Concat",
+    lambda xp, *parts, axis=0: xp.concatenate(parts, axis),
+    _concat_rule,
+    _concat_gradient,
+    [
+        Example([sample(2, 3), sample(1, 3)]),
+        Example([sample(2, 1), sample(2, 3), sample(2, 2)], {"axis": -1}),
+    ],
 )
 PART_LIKE = define(
-    Op(
-        "PartLike",
-        _part,
-        _part_rule,
-        _part_gradient,
-        [Example([sample(2, 3), sample(2, 1), sample(2, 2)], {"axis": -1, "part": 1})],
-    )
+    "PartLike",
+    _part,
+    _part_rule,
+    _part_gradient,
+    [Example([sample(2, 3), sample(2, 1), sample(2, 2)], {"axis": -1, "part": 1})],
 )
 ZEROS_LIKE = _filled("ZerosLike", lambda xp, x: xp.zeros(x.shape, x.dtype))
 ONES_LIKE = _filled("OnesLike", lambda xp, x: xp.ones(x.shape, x.dtype))

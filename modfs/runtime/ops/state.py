@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from modfs.runtime.op import Example, Op, define
+from modfs.runtime.op import Example, define
 from modfs.runtime.specs import Spec
 
 _VALUES = np.arange(6.0).reshape(2, 3)
@@ -34,23 +34,19 @@ def _copied_back(grad: Any, result: Any, like: Any, x: Any) -> list[Any]:
     return [None, COPY_LIKE(x, grad)]
 
 
-_transfer = functools.partial(Op, transfers=True, returns_input=True)
+_transfer = functools.partial(define, transfers=True, returns_input=True)
 
-IDENTITY = define(_transfer("Identity", lambda xp, x: x, lambda x: x, _unchanged, _ONE))
+IDENTITY = _transfer("Identity", lambda xp, x: x, lambda x: x, _unchanged, _ONE)
 # An op runs where its first input is, so this copies to a device that a graph does not know yet.
-COPY_LIKE = define(
-    _transfer("CopyLike", lambda xp, like, x: x, lambda like, x: x, _copied_back, _TWO)
-)
-define(Op("ReadVariable", lambda xp, x: x, lambda x: x, _unchanged, _ONE, variable="read"))
-define(Op("AssignVariable", lambda xp, old, new: new, _assigned, None, _TWO, variable="assign"))
+COPY_LIKE = _transfer("CopyLike", lambda xp, like, x: x, lambda like, x: x, _copied_back, _TWO)
+define("ReadVariable", lambda xp, x: x, lambda x: x, _unchanged, _ONE, variable="read")
+define("AssignVariable", lambda xp, old, new: new, _assigned, None, _TWO, variable="assign")
 for _name, _ufunc in ("AssignAddVariable", "add"), ("AssignSubVariable", "subtract"):
     define(
-        Op(
-            _name,
-            lambda xp, old, change, _ufunc=_ufunc, **out: getattr(xp, _ufunc)(old, change, **out),
-            _updated,
-            examples=_TWO,
-            in_place=True,
-            variable="update",
-        )
+        _name,
+        lambda xp, old, change, _ufunc=_ufunc, **out: getattr(xp, _ufunc)(old, change, **out),
+        _updated,
+        examples=_TWO,
+        in_place=True,
+        variable="update",
     )

@@ -12,7 +12,7 @@ from modfs.runtime.devices.base import Device, full_name
 from modfs.runtime.dispatch import as_values
 from modfs.runtime.execution.buffers import Buffer
 from modfs.runtime.execution.context import Context, device, scopes
-from modfs.runtime.op import OPS, Op, define
+from modfs.runtime.op import OPS, Op, definer
 from modfs.runtime.ops.elementwise import cast, equal
 from modfs.runtime.ops.shapes import zeros_like
 from modfs.runtime.parallel.mirrors import Mirror, copy_to, depth, layout, run_on
@@ -208,9 +208,8 @@ def _route_back(grads: Any, results: Any, grad: Any, value: Any, *, transposed: 
     return [_ROUTE(grads[0], grad, transposed=not transposed)[0], None]
 
 
-_PACK = define(_CrossDeviceOp("Pack", None, _pack_spec, _pack_gradient, expand=_pack))
-_UNPACK = define(_CrossDeviceOp("Unpack", None, _unpack_specs, _unpack_gradient, expand=_unpack))
-_ALL_REDUCE = define(
-    _CrossDeviceOp("AllReduce", None, _reduced_spec, _all_reduce_gradient, expand=_all_reduce)
-)
-_ROUTE = define(_CrossDeviceOp("RouteGradient", None, _route_spec, _route_back, expand=_route))
+_define = definer(_CrossDeviceOp)
+_PACK = _define("Pack", None, _pack_spec, _pack_gradient, expand=_pack)
+_UNPACK = _define("Unpack", None, _unpack_specs, _unpack_gradient, expand=_unpack)
+_ALL_REDUCE = _define("AllReduce", None, _reduced_spec, _all_reduce_gradient, expand=_all_reduce)
+_ROUTE = _define("RouteGradient", None, _route_spec, _route_back, expand=_route)
