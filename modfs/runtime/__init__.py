@@ -1,4 +1,9 @@
-"""A small tensor runtime: eager and graph execution, gradients, DLPack and devices."""
+"""A small tensor runtime: eager and graph execution, gradients, DLPack and devices.
+
+The functions that compute, such as `add` and `matmul`, take tensors, variables, symbols, arrays and
+Python's numbers. Each gives a tensor, or a symbol inside a graph's `with` block. Any of them can
+also raise what `Op.__call__` lists. The errors are those of `modfs.errors`.
+"""
 
 from modfs.runtime.devices.base import Device
 from modfs.runtime.devices.plugins import load_device_plugin

@@ -19,10 +19,18 @@ from modfs.runtime.tensors import Tensor, adopt
 
 
 def from_dlpack(source: Any, *, copy: bool | None = None) -> Tensor:
-    """Return a tensor that shares the memory of an object with `__dlpack__`, or of a capsule.
+    """Return a tensor that shares another library's memory. The runtime never writes to it.
 
-    A layout that is not compact and row-major is copied, or refused if `copy` is False. With
-    `copy=True` nothing is shared. The runtime never writes to the source's memory.
+    Args:
+        source: An object with `__dlpack__`, or a DLPack capsule, which is consumed.
+        copy: With True nothing is shared. With None, a layout that is not compact and row-major is
+            copied, and so is host memory if another device than a CPU is chosen. With False these
+            are refused.
+
+    Raises:
+        InvalidArgument: The source does not support DLPack or refuses to export, the capsule is
+            consumed already, the runtime lacks the dtype, or `copy` is False and a copy is needed.
+        Unimplemented: No device of the context imports from where the memory is.
     """
     place = _place(source)
     if place[0] not in capsules.HOST_KINDS:
@@ -87,10 +95,18 @@ def wrap(
     shape: Iterable[int],
     deallocator: Callable[[], object] | None = None,
 ) -> Tensor:
-    """Return a tensor of row-major host memory: an address, or an object such as an `mmap`.
+    """Return a tensor of host memory, without a copy. The runtime never writes to it.
 
-    The runtime never writes to it. `deallocator()` runs exactly once: when the last tensor, view,
-    export and pending op that uses the memory has gone, or at once if this call fails.
+    Args:
+        memory: An address, or an object with a buffer, such as an `mmap`. It is row-major.
+        dtype: A name or a NumPy dtype, in this machine's byte order.
+        shape: The sizes.
+        deallocator: Called with no arguments, exactly once: when the last tensor, view, export and
+            pending op that uses the memory has gone, or at once if this call fails.
+
+    Raises:
+        InvalidArgument: The buffer is too small, the address, dtype or shape is not valid, the
+            deallocator cannot be called, or the chosen device is not a CPU.
     """
     if deallocator is not None and not callable(deallocator):
         raise InvalidArgument(f"the deallocator {deallocator!r:.60} cannot be called")

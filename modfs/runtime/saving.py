@@ -85,13 +85,31 @@ def _take(array: Array, device: Device) -> Tensor:
 def save(uri: URILike | Value, values: Mapping[str, Any]) -> Any:
     """The op that saves named values as a checkpoint. It gives their count.
 
-    `uri` may be a vector of UTF-8 bytes, so that a graph can be fed it.
+    Args:
+        uri: The checkpoint's directory. It may be a vector of UTF-8 bytes, so that a graph can be
+            fed it.
+        values: Tensors, variables or symbols, by name.
+
+    Raises:
+        InvalidArgument: A name is not a string, or `uri` is neither a URI nor a vector of uint8.
+        Error: Whatever `modfs.checkpoint.save` raises, when the op runs.
     """
     return _SAVE(_encoded(uri), *values.values(), names=tuple(values))[0]
 
 
 def restore(uri: URILike | Value, variables: Mapping[str, Variable]) -> Any:
-    """The op that fills named variables from a checkpoint. It gives their count."""
+    """The op that fills named variables from a checkpoint. It gives their count.
+
+    Args:
+        uri: The checkpoint's directory. It may be a vector of UTF-8 bytes, so that a graph can be
+            fed it.
+        variables: The variables, by the names that they were saved under.
+
+    Raises:
+        InvalidArgument: One is not a variable, a name is not a string, or `uri` is neither a URI
+            nor a vector of uint8.
+        Error: Whatever `modfs.checkpoint.restore` raises, when the op runs.
+    """
     for name, variable in variables.items():
         if not isinstance(variable, Variable):
             raise InvalidArgument(f"Restore fills variables, and {name!r} is {variable!r:.80}")

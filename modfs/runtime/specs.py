@@ -20,12 +20,18 @@ _FLOATING = frozenset(dtype for name, dtype in DTYPES.items() if "float" in name
 
 
 class Spec(NamedTuple):
-    """A dtype and a shape. An eager tensor's shape is always fully known."""
+    """What is known of a value before it is computed.
+
+    Args:
+        dtype: A NumPy dtype.
+        shape: The sizes, with None for one that is unknown, or None if the rank is unknown. An
+            eager tensor's shape is always fully known.
+        value: In a graph, the elements of a short integer vector, as far as they are known.
+    """
 
     dtype: DType
     shape: Shape
     value: tuple[int | None, ...] | None = None
-    """In a graph, the elements of a short integer vector, as far as they are known."""
 
     def __str__(self) -> str:
         if self.shape is None:
@@ -33,7 +39,11 @@ class Spec(NamedTuple):
         return f"{self.dtype}[{','.join('?' if n is None else str(n) for n in self.shape)}]"
 
     def admits(self, other: Spec) -> bool:
-        """Whether one value could have both specs."""
+        """Whether one value could have both specs.
+
+        Args:
+            other: It must have the same dtype, and the same sizes wherever both know them.
+        """
         if self.dtype != other.dtype:
             return False
         if self.shape is None or other.shape is None:

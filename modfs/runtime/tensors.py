@@ -27,7 +27,13 @@ class EagerValue(Value):
     __slots__ = ()
 
     def numpy(self) -> Array:
-        """Return the contents, read-only. On the CPU this copies nothing."""
+        """Wait for the contents, and return them read-only. On the CPU this copies nothing.
+
+        Raises:
+            FailedPrecondition: The tensor was given up by `rt.move`, or it is on a parallel device
+                whose components differ.
+            Error: The failure of the asynchronous op that was to compute it.
+        """
         return self._snapshot().numpy()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -48,7 +54,18 @@ class EagerValue(Value):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """Export the contents, to which the consumer must not write unless it asks for a copy."""
+        """Export the contents, to which the consumer must not write unless it asks for a copy.
+
+        Args:
+            stream: The consumer's stream, on which the memory must be safe to use.
+            max_version: The newest version of DLPack that the consumer knows.
+            dl_device: Where the consumer wants it: on the value's own device, or on the host.
+            copy: True to copy always, False never, and None where that is needed.
+
+        Raises:
+            BufferError: It cannot reach that device or stream, or `copy` is False and a copy is
+                needed.
+        """
         held = self._snapshot()
         device = held._buffer.device
         if dl_device is None or tuple(dl_device) == device.dlpack_device:
@@ -77,7 +94,11 @@ class EagerValue(Value):
 
 
 class Tensor(EagerValue):
-    """A handle to a buffer. Make one with `rt.tensor` or `rt.from_dlpack`."""
+    """An array on a device, which never changes.
+
+    Make one with `rt.tensor`, `rt.from_dlpack` or `rt.wrap`, and not by calling this class.
+    Python's operators run ops on it, except `==`, which is identity; see `rt.equal`.
+    """
 
     __slots__ = ("_buffer", "_moved")
 
@@ -101,6 +122,7 @@ class Tensor(EagerValue):
 
     @property
     def device(self) -> str:
+        """The full name of the device that holds it."""
         return self._buffer.device.name
 
     def numpy(self) -> Array:
@@ -123,9 +145,16 @@ class Tensor(EagerValue):
 
 
 def tensor(data: Any, dtype: Any = None) -> Tensor:
-    """Return a tensor that holds a copy of `data`.
+    """Return a tensor that holds a copy of `data`, on the chosen device or else on the CPU.
 
-    An array keeps its dtype. Python's floats become float32, and its integers int64.
+    Args:
+        data: An array, a tensor, a number, or nested lists of numbers.
+        dtype: A name or a NumPy dtype. By default an array keeps its own, Python's floats become
+            float32, and its integers int64.
+
+    Raises:
+        InvalidArgument: The data is ragged, is not numbers or does not fit the dtype, or the
+            runtime lacks the dtype.
     """
     return tensor_on(scopes.chosen_device() or cpu(0), data, dtype)
 
@@ -162,7 +191,9 @@ def _natural(dtype: DType, is_stated: bool) -> DType:
 def move(value: Any) -> Any:
     """Give up a tensor, so that the op which gets the result may reuse its buffer.
 
-    The tensor cannot be used again. Any other value is returned as it is.
+    Args:
+        value: A tensor, any later use of which raises `FailedPrecondition`. Any other value is
+            returned as it is.
     """
     if type(value) is not Tensor:
         return value
@@ -175,7 +206,15 @@ def move(value: Any) -> Any:
 def maybe_move(value: Tensor) -> Tensor | None:
     """Do as `move` does if the runtime owns the buffer and nothing else shares it.
 
-    Otherwise return None, and leave the tensor as it is. This waits for the tensor to be computed.
+    Otherwise return None, and leave the tensor as it is.
+
+    Args:
+        value: A tensor. This waits for it to be computed.
+
+    Raises:
+        InvalidArgument: It is not a tensor.
+        FailedPrecondition: It was given up already.
+        Error: The failure of the asynchronous op that was to compute it.
     """
     if type(value) is not Tensor:
         raise InvalidArgument(f"maybe_move takes a tensor, not a {type(value).__name__}")
@@ -185,7 +224,18 @@ def maybe_move(value: Tensor) -> Tensor | None:
 
 
 class Variable(EagerValue):
-    """A value that can be replaced. It keeps its dtype, its shape and its device."""
+    """A value that can be replaced. It keeps its dtype, its shape and its device.
+
+    It lives on the chosen device, or else where `initial` is. Every tape watches a floating one.
+
+    Args:
+        initial: Its first value: anything that `rt.tensor` takes.
+        dtype: As for `rt.tensor`.
+        name: A label for its `repr` and its node in a graph. It need not be unique.
+
+    Raises:
+        InvalidArgument: `rt.tensor` would refuse the value or the dtype.
+    """
 
     __slots__ = ("_latest", "_lock", "_new_lock", "name")
 
@@ -233,6 +283,7 @@ class Variable(EagerValue):
 
     @property
     def device(self) -> str:
+        """The full name of the device that holds it."""
         return self._tensor.device
 
     def read(self) -> Any:
@@ -240,13 +291,36 @@ class Variable(EagerValue):
         return OPS["ReadVariable"](self)
 
     def assign(self, value: Any) -> Any:
-        """Replace the value. Like the other updates, this returns the new one."""
+        """Replace the value, and return the new one.
+
+        Args:
+            value: The new value. It is copied to the variable's device if it is elsewhere.
+
+        Raises:
+            InvalidArgument: Its dtype or shape is not the variable's.
+        """
         return OPS["AssignVariable"](self, value)
 
     def assign_add(self, value: Any) -> Any:
+        """Add to the value, atomically, and return the new one.
+
+        Args:
+            value: What to add: a scalar, or a value of the variable's shape.
+
+        Raises:
+            InvalidArgument: Its dtype or shape is another, or the variable holds booleans.
+        """
         return OPS["AssignAddVariable"](self, value)
 
     def assign_sub(self, value: Any) -> Any:
+        """Subtract from the value, atomically, and return the new one.
+
+        Args:
+            value: What to subtract: a scalar, or a value of the variable's shape.
+
+        Raises:
+            InvalidArgument: Its dtype or shape is another, or the variable holds booleans.
+        """
         return OPS["AssignSubVariable"](self, value)
 
 

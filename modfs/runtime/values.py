@@ -35,14 +35,25 @@ class Value:
 
     @property
     def dtype(self) -> DType:
+        """The NumPy dtype of the elements."""
         return self.spec.dtype
 
     @property
     def shape(self) -> Shape:
+        """The sizes. A symbol has None for one that is unknown, or for an unknown rank."""
         return self.spec.shape
 
     def to(self, name: str) -> Any:
-        """Return this value on a device."""
+        """Return this value on a device. No placement policy refuses the copy.
+
+        Args:
+            name: The device's name, such as `/cpu:1`.
+
+        Raises:
+            InvalidArgument: That is not the name of a device.
+            NotFound: The context has no such device.
+            Unavailable: The device was removed from the context.
+        """
         with device(name):
             return OPS["Identity"](self)
 

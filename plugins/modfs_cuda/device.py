@@ -50,7 +50,16 @@ def _bare(data: Any) -> Any:
 
 
 class GPU(Device):
-    """A CUDA device, whose kernels are the op table's with CuPy in place of NumPy."""
+    """A CUDA device, whose kernels are the op table's with CuPy in place of NumPy.
+
+    A context finds these by itself, as `/gpu:0` and so on. The methods are those of `rt.Device`.
+
+    Args:
+        index: CUDA's number for the device.
+
+    Raises:
+        ImportError: CuPy is not installed.
+    """
 
     abi_version = 1
     holds_arrays = True

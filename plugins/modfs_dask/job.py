@@ -115,12 +115,25 @@ def connect(
     workers: int | Sequence[str] | None = None,
     timeout: float = 60.0,
 ) -> list[str]:
-    """Give the context a device for each worker of a cluster, and return their names.
+    """Give a context a device for each worker of a cluster, and return their names.
 
-    `client` is a Dask client or a scheduler's address. Without one, this uses the context's present
-    cluster, or starts one on loopback. `workers` is how many to use, or their addresses. Call it
-    again to update the tasks: those that stay keep their names and their values. A worker that is
-    silent for `timeout` seconds is unavailable.
+    Call it again to update the tasks: those that stay keep their names and their values. If it
+    fails, the tasks are as they were.
+
+    Args:
+        context: The context that gets the devices, from `/job:worker/task:0/device:CPU:0` up.
+        client: A Dask client or a scheduler's address. Without one, this uses the context's present
+            cluster, or starts one on loopback.
+        workers: How many workers to wait for and use, or a list of their addresses. By default all,
+            or two in a new cluster. A cluster that this started is resized to a number.
+        timeout: Seconds to wait for the scheduler, for workers to arrive, and later for a worker
+            that has gone silent.
+
+    Raises:
+        InvalidArgument: An argument is of the wrong type or out of range, or the address is
+            malformed.
+        Unavailable: The scheduler or the workers do not answer in time, or the client is closed or
+            asynchronous.
     """
     _check(context, client, workers, timeout)
     with _lock:
@@ -143,7 +156,13 @@ def connect(
 
 
 def disconnect(context: rt.Context) -> None:
-    """Remove the context's tasks, and close the client and the cluster if `connect` opened them."""
+    """Remove a context's tasks, and close the client and the cluster if `connect` opened them.
+
+    Using a value on those tasks then raises `Unavailable`.
+
+    Args:
+        context: A context. If it is not connected, nothing happens.
+    """
     with _lock:
         if job := _jobs.get(context):
             job.update(context, None, {}, 0)

@@ -19,10 +19,21 @@ _values: dict[str, Array] = {}
 
 
 def shared_variable(name: str, initial: Any, dtype: Any = None) -> rt.Variable:
-    """Return the variable called `name` on the chosen task, making it from `initial` if it is new.
+    """Return a variable that lives on the chosen task, where other contexts find it by name.
 
-    Every context that asks that worker for that name has the same variable, and each update is
-    atomic. It lives as long as the worker does.
+    Each read sees the latest update, and each update is atomic. It lives as long as the worker
+    does. Using it raises `Unavailable` if the worker is lost, if another context holds it for
+    longer than the connection's timeout, or in a forked child.
+
+    Args:
+        name: Every context that asks that worker for this name has the same variable.
+        initial: Its value if it is new. Otherwise only its dtype and shape count.
+        dtype: As for `rt.tensor`.
+
+    Raises:
+        InvalidArgument: The name is empty, the device is not a remote task, or the variable exists
+            with another dtype or shape.
+        Unavailable: The worker is lost.
     """
     if not (isinstance(name, str) and name):
         raise InvalidArgument(f"a shared variable needs a name, not {name!r}")

@@ -11,7 +11,13 @@ from modfs.runtime.specs import Array, Spec
 
 
 class Instruction(NamedTuple):
-    """One kernel, whose inputs have been checked."""
+    """One kernel, whose inputs have been checked.
+
+    Args:
+        op: The op's name, which is a key of `extend.OPS`.
+        inputs: The numbers of the values that it reads.
+        attrs: Its attributes.
+    """
 
     op: str
     inputs: tuple[int, ...]
@@ -19,16 +25,22 @@ class Instruction(NamedTuple):
 
 
 class Subgraph(NamedTuple):
-    """Instructions, in order. It can be pickled.
+    """The kernels that `Device.execute_piece` is given. It can be pickled.
 
     Its values are numbered: first the inputs, then the constants, then each instruction's result.
+
+    Args:
+        constants: Small arrays that travel with it.
+        steps: The instructions, in order. Each has an `op` by name, the numbers of its `inputs`,
+            and `attrs`.
+        outputs: The numbers of the values to return.
+        specs: The spec of each value.
     """
 
     constants: tuple[Array, ...]
     steps: tuple[Instruction, ...]
     outputs: tuple[int, ...]
     specs: tuple[Spec, ...]
-    """The spec of each value."""
 
     def run(
         self,
@@ -36,7 +48,17 @@ class Subgraph(NamedTuple):
         put: Callable[[Array], Any],
         execute: Callable[[Op, Sequence[Any], Mapping[str, Any]], Any],
     ) -> list[Any]:
-        """Return the outputs, by a device's `put` and `execute`. Values go at their last use."""
+        """Run the instructions one by one, and return the outputs. Values go at their last use.
+
+        Args:
+            inputs: The data of each input, on the device that is to run it.
+            put: That device's `put`, for the constants.
+            execute: That device's `execute`.
+
+        Raises:
+            Error: A kernel failed. Any other exception becomes one that names the op, as in a call
+                of the op.
+        """
         values = dict(enumerate([*inputs, *map(put, self.constants)]))
         numbered = list(enumerate(self.steps, len(values)))
         last_use = {value: number for number, each in numbered for value in (*each.inputs, number)}

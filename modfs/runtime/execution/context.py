@@ -17,14 +17,20 @@ Placement = Literal["explicit", "warn", "silent"]
 
 
 class Context:
-    """A set of devices, and a way to run ops on them. It applies inside its `with` block.
+    """A set of devices, and a way to run ops on them.
 
-    With `asynchronous`, an op returns at once and runs later, in order. Its failure is raised where
-    its result is used, or else by `synchronize`, which leaving the block calls.
+    It applies to the thread that is inside its `with` block. Leaving the block calls `synchronize`.
 
-    `placement` says what becomes of an input that is not on its op's device: `explicit` refuses it,
-    and `warn` and `silent` copy it. With `soft_placement`, an op that has no kernel on its device
-    runs on the CPU.
+    Args:
+        asynchronous: An op returns at once and runs later, in order. Its failure is raised where
+            its result is used, or else by `synchronize`.
+        cpu_devices: How many CPU devices it has, from `/cpu:0` up.
+        placement: What becomes of an input that is not on its op's device: `explicit` refuses it,
+            and `warn` and `silent` copy it.
+        soft_placement: An op that has no kernel on its device runs on the CPU.
+
+    Raises:
+        InvalidArgument: `cpu_devices` is not 1 or more, or `placement` is none of the three.
     """
 
     def __init__(
@@ -47,25 +53,49 @@ class Context:
         self._removed: set[str] = set()
 
     def devices(self) -> list[str]:
-        """Return the full names of the devices. This imports the installed device plugins."""
+        """Return the full names of the devices.
+
+        This imports the installed device plugins. A broken one costs only a warning.
+        """
         self._adopt(available_devices())
         return list(self._devices)
 
     def add_device(self, device: Device) -> str:
-        """Make a device available under its name, and return that in full."""
+        """Make a device available in this context, and return its full name.
+
+        Args:
+            device: Its `name` is spelt out in full.
+
+        Raises:
+            InvalidArgument: Its `name` is not the name of a device.
+            AlreadyExists: The context has another device of that name.
+        """
         name = device.name = full_name(device.name)
         if self._devices.setdefault(name, device) is not device:
             raise AlreadyExists(f"the context has a device named {name} already")
         return name
 
     def remove_device(self, name: str) -> None:
-        """Take away a device that was added. Naming it afterwards raises `Unavailable`."""
+        """Take away a device that was added. Naming it afterwards raises `Unavailable`.
+
+        Args:
+            name: The device's name, short or full.
+
+        Raises:
+            InvalidArgument: That is not the name of a device.
+            NotFound: The context has no such device.
+            Unavailable: The device was removed from the context.
+        """
         name = self._find(name).name
         self._removed.add(name)
         del self._devices[name]
 
     def synchronize(self) -> None:
-        """Wait for every op, and raise the first failure that no use of a result has raised."""
+        """Wait for every op, on every device of the context.
+
+        Raises:
+            Error: The first failure of an op that no use of a result has raised.
+        """
         if self._queue:
             self._queue.drain()
         for device in list(self._devices.values()):
@@ -171,7 +201,19 @@ scopes = Scopes()
 
 @contextmanager
 def device(name: str | None) -> Iterator[None]:
-    """Run ops, and make tensors, on one device. With None, an op runs where its first input is."""
+    """Run ops, and make tensors, on one device for the length of a `with` block.
+
+    In a graph's block, the device need not exist until the graph runs.
+
+    Args:
+        name: Such as `/cpu:1` or `/job:worker/task:0/device:CPU:0`. With None, an op runs where its
+            first input is.
+
+    Raises:
+        InvalidArgument: That is not the name of a device.
+        NotFound: The context has no such device.
+        Unavailable: The device was removed from the context.
+    """
     outer, scopes.device = scopes.device, None if name is None else full_name(name)
     try:
         scopes.chosen_device()

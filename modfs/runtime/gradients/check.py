@@ -15,10 +15,19 @@ from modfs.runtime.tensors import EagerValue, Tensor, Variable, tensor
 
 
 def check_gradient(f: Callable[..., Any], *inputs: Any) -> None:
-    """Raise `AssertionError` unless the gradient of `f(*inputs)` matches central differences.
+    """Compare the gradient of `f(*inputs)` with central differences.
 
-    Every element of every floating input is checked, at two calls of `f` each. `f` returns a tensor
-    or a sequence of them. Inputs other than variables are widened to float64 if `f` takes that.
+    Every element of every floating input is checked, at two calls of `f` each.
+
+    Args:
+        f: It returns a tensor or a sequence of them.
+        *inputs: Its arguments. Those other than variables are widened to float64 if `f` takes that.
+
+    Raises:
+        AssertionError: The two differ. The message says where, and gives both.
+        InvalidArgument: No input or no result is floating, or one is narrower than float32.
+        FailedPrecondition: This was called in a graph's block.
+        Unimplemented: An op on the way has no gradient.
     """
     if scopes.graph is not None:
         raise FailedPrecondition("check_gradient needs values; call it outside a graph's block")

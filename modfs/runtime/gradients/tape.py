@@ -33,7 +33,10 @@ class _Record(NamedTuple):
 class Tape:
     """Records, inside its `with` block, the ops that depend on variables or on what it watches.
 
-    It keeps their inputs and results for as long as it lives.
+    It keeps their inputs and results for as long as it lives, and gives any number of gradients.
+
+    Raises:
+        FailedPrecondition: Its block is entered while it is recording already.
     """
 
     def __init__(self) -> None:
@@ -50,7 +53,14 @@ class Tape:
         scopes.tapes = [tape for tape in scopes.tapes if tape is not self]
 
     def watch(self, *values: Value) -> None:
-        """Record what is computed from these tensors or symbols from now on."""
+        """Record what is computed from some values from now on.
+
+        Args:
+            *values: Floating tensors or symbols. Variables are watched without this.
+
+        Raises:
+            InvalidArgument: One is not a tensor, a variable or a symbol, or is not floating.
+        """
         for value in _listed(values, "what a tape watches"):
             if not is_floating(value.dtype):
                 raise InvalidArgument(f"cannot watch {value.spec}: only floats have gradients")
@@ -59,8 +69,17 @@ class Tape:
     def gradient(self, target: Any, sources: Any, output_gradient: Any = None) -> Any:
         """Return the gradient of the sum of `target` for each source, or None if it has no effect.
 
-        `sources` is a value, a sequence or a mapping, and the result has the same form.
-        `output_gradient` weights the target's elements. Several targets take a sequence of them.
+        Args:
+            target: A floating value, or a sequence of them.
+            sources: A value, a sequence or a mapping. The result has the same form.
+            output_gradient: Weights for the target's elements. Several targets take a sequence of
+                them.
+
+        Raises:
+            InvalidArgument: A target or a source is not a value, a target is not floating, or the
+                weights do not match the targets.
+            Unimplemented: An op on the way has no gradient, or gives complex values.
+            Internal: An op's gradient gave something that does not fit its inputs.
         """
         if isinstance(sources, Value):
             return self.gradient(target, [sources], output_gradient)[0]

@@ -23,17 +23,26 @@ from modfs.runtime.values import Value
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Function:
-    """Make one with `from_graph`. A call runs every node of `graph`, in order."""
+    """A graph with a signature, which is called as one op. A call runs every node, in order.
+
+    Make one with `from_graph`, or with `trace` of an `rt.function`.
+
+    Args:
+        name: What errors and stored graphs call it.
+        graph: The body. It refers to nothing outside itself: even its variables are inputs.
+        inputs: The body's placeholders.
+        outputs: The body's symbols that a call returns.
+        control_outputs: Nodes that run although no output needs them.
+        captures: What calling it supplies for the last inputs. A Call node has these among its own
+            inputs.
+    """
 
     name: str
     graph: Graph
-    """The body. It refers to nothing outside itself: even its variables are inputs."""
     inputs: tuple[Symbol, ...]
     outputs: tuple[Symbol, ...]
     control_outputs: tuple[Node, ...] = ()
-    """Nodes that run although no output needs them."""
     captures: tuple[Value, ...] = ()
-    """What calling it supplies for the last inputs. A Call node has these among its own inputs."""
 
     @classmethod
     def from_graph(
@@ -45,7 +54,19 @@ class Function:
         control_outputs: Iterable[Node | Symbol] = (),
         append_hash: bool = False,
     ) -> Function:
-        """Copy the part of a graph that lies between any of its symbols and others."""
+        """Copy the part of a graph that lies between any of its symbols and others.
+
+        Args:
+            name: The function's name.
+            inputs: The symbols that its arguments replace.
+            outputs: The symbols that it returns.
+            control_outputs: Nodes, or their symbols, that run although no output needs them.
+            append_hash: End the name with a hash of what the function computes.
+
+        Raises:
+            InvalidArgument: The name is empty, the symbols are not in lists or are of several
+                graphs, an input is repeated, or a placeholder is needed that is no input.
+        """
         if not isinstance(name, str) or not name:
             raise InvalidArgument(f"{name!r} cannot name a function")
         if any(isinstance(part, Value | Node) for part in (inputs, outputs, control_outputs)):
@@ -63,7 +84,15 @@ class Function:
         return f"<Function {self.name}({takes}) -> ({gives})>"
 
     def __call__(self, *arguments: Any) -> Any:
-        """Return a tuple of the outputs. In a graph, a call that has none returns its node."""
+        """Return a tuple of the outputs. In a graph, a call that has none returns its node.
+
+        Args:
+            *arguments: A value for each input, apart from the captures.
+
+        Raises:
+            InvalidArgument: Their number, or a dtype or a shape, is wrong.
+            Error: Whatever an op of the body raises.
+        """
         if len(arguments) != len(self._explicit_inputs):
             raise InvalidArgument(
                 f"{self!r} takes {len(self._explicit_inputs)} inputs, not {len(arguments)}"

@@ -37,7 +37,15 @@ VARIABLE = define("Variable", None, lambda *, variable: variable.spec)
 
 
 class Symbol(Value):
-    """An output of a node: a value that is not computed yet."""
+    """An output of a node: a value that is not computed yet. Ops make these in a graph's block.
+
+    Asking for its truth or its contents raises `InvalidArgument`.
+
+    Args:
+        node: The node that gives it.
+        index: Its position among that node's outputs.
+        spec: What is known of it.
+    """
 
     __slots__ = ("index", "node")
 
@@ -49,6 +57,7 @@ class Symbol(Value):
 
     @property
     def name(self) -> str:
+        """Its name in the graph, as `node:index`."""
         return f"{self.node.name}:{self.index}"
 
     def __repr__(self) -> str:
@@ -68,7 +77,21 @@ class Symbol(Value):
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """One use of an op in a graph."""
+    """One use of an op in a graph. Ops make these in a graph's block. `outputs` has its symbols.
+
+    Args:
+        graph: The graph that it belongs to.
+        name: Its name, which is unique there.
+        op: What it runs.
+        inputs: The symbols that it reads.
+        attrs: The op's attributes.
+        device: The full name of the device that it must run on, if any.
+        control_inputs: Nodes that must run first.
+        colocated_with: The names of nodes whose device this one shares.
+
+    Raises:
+        InvalidArgument: The op's shape rule refuses the inputs or the attributes.
+    """
 
     graph: Graph
     name: str
@@ -77,9 +100,7 @@ class Node:
     attrs: Mapping[str, Any]
     device: str | None = None
     control_inputs: tuple[Node, ...] = ()
-    """Nodes that must run first."""
     colocated_with: tuple[str, ...] = ()
-    """The names of nodes whose device this one shares."""
     outputs: tuple[Symbol, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -123,6 +144,7 @@ class Graph:
 
     @property
     def nodes(self) -> list[Node]:
+        """The nodes, in a new list, each after all that it needs."""
         return list(self._nodes.values())
 
     @property
@@ -131,12 +153,28 @@ class Graph:
         return {node.name: node.attrs["variable"] for node in self.nodes if node.op is VARIABLE}
 
     def node(self, name: str) -> Node:
+        """Return a node.
+
+        Args:
+            name: The node's name.
+
+        Raises:
+            NotFound: The graph has no such node.
+        """
         if name not in self._nodes:
             raise NotFound(f"the graph has no node named {name!r}")
         return self._nodes[name]
 
     def symbol(self, name: str | Symbol) -> Symbol:
-        """Return the output `node:index`. The index can be left out if there is only one."""
+        """Return an output of a node.
+
+        Args:
+            name: `node:index`, the name of a node that has one output, or a symbol of this graph.
+
+        Raises:
+            NotFound: The graph has no such node, or the node no such output.
+            InvalidArgument: It is a symbol of another graph, or neither a symbol nor a string.
+        """
         if isinstance(name, Symbol):
             self._own_node(name)
             return name
@@ -150,7 +188,16 @@ class Graph:
         raise NotFound(f"the graph has no symbol named {name!r}; that node's outputs are {names}")
 
     def name(self, item: _Item, name: str) -> _Item:
-        """Give a node, or a symbol's node, a name of your choosing, and return `item`."""
+        """Give a node a name of your choosing, and return `item`.
+
+        Args:
+            item: A node, or a symbol, whose node is meant.
+            name: A string without a colon.
+
+        Raises:
+            AlreadyExists: Another node has that name.
+            InvalidArgument: The name is empty or has a colon, or `item` is not of this graph.
+        """
         node = self._own_node(item)
         if name == node.name:
             return item
@@ -171,7 +218,17 @@ class Graph:
     def placeholder(
         self, dtype: Any, shape: Iterable[int | None] | None = None, *, name: str | None = None
     ) -> Symbol:
-        """Add an input. None stands for an unknown dimension, or for an unknown rank."""
+        """Add an input, which a session feeds, and return its symbol.
+
+        Args:
+            dtype: A name or a NumPy dtype.
+            shape: The sizes, with None for one that is unknown, or None if the rank is unknown.
+            name: The node's name. By default one is made up.
+
+        Raises:
+            InvalidArgument: The dtype, the shape or the name is not valid.
+            AlreadyExists: Another node has that name.
+        """
         sizes = None if shape is None else tuple(shape)
         if not all(size is None or (type(size) is int and size >= 0) for size in sizes or ()):
             raise InvalidArgument(f"{shape!r} is not a shape; use None for an unknown dimension")
@@ -179,7 +236,14 @@ class Graph:
 
     @contextmanager
     def control_dependencies(self, *before: Node | Symbol) -> Iterator[None]:
-        """Make the nodes added in the block run only after these have."""
+        """Make the nodes added in a `with` block run only after some others have.
+
+        Args:
+            *before: Nodes, or symbols, whose nodes are meant.
+
+        Raises:
+            InvalidArgument: One is not of this graph.
+        """
         outer = self._control_inputs
         self._control_inputs = (*outer, *map(self._own_node, before))
         try:
@@ -189,7 +253,14 @@ class Graph:
 
     @contextmanager
     def colocate_with(self, other: Node | Symbol | Variable) -> Iterator[None]:
-        """Make the nodes added in the block run on the device of `other`."""
+        """Make the nodes added in a `with` block run on the same device as another.
+
+        Args:
+            other: A node, a symbol or a variable.
+
+        Raises:
+            InvalidArgument: It is not of this graph.
+        """
         depth = len(self._colocated_with)
         node = self._own_node(self._capture(other) if isinstance(other, Variable) else other)
         self._colocated_with += (node.name,)
@@ -208,10 +279,23 @@ class Graph:
         operations: Iterable[Node | str] = (),
         validate_colocation: bool = True,
     ) -> Imported:
-        """Copy the nodes of `source` here, as `prefix/name`, or fail and change nothing.
+        """Copy the nodes of another graph here, or fail and change nothing.
 
-        `input_map` replaces symbols of `source`. The result has the copies of `outputs` and
-        `operations`. The two graphs share their variables.
+        The result has the lists `outputs` and `operations`. The two graphs share their variables.
+
+        Args:
+            source: The graph to copy.
+            prefix: Each copy is named `prefix/name`.
+            input_map: Values to use in place of symbols of `source`, by symbol or by name.
+            outputs: Symbols of `source`, or their names, whose copies to return.
+            operations: Nodes of `source`, or their names, whose copies to return.
+            validate_colocation: Check now that colocated nodes exist and can share a device.
+
+        Raises:
+            AlreadyExists: This graph has a node with the name of a copy.
+            NotFound: A name is not in `source`.
+            InvalidArgument: A mapped value does not fit its symbol, a symbol is mapped twice or is
+                of another graph, or colocation cannot be met.
         """
         from modfs.runtime.graphs.importing import import_graph
 
@@ -219,14 +303,37 @@ class Graph:
         return import_graph(self, source, prefix, mapped, outputs, operations, validate_colocation)
 
     def save(self, uri: URILike, *, overwrite: bool = True) -> None:
-        """Store the graph, its functions and its variables' values in a directory, atomically."""
+        """Store the graph, its functions and its variables' values, atomically.
+
+        Args:
+            uri: The directory, which becomes a checkpoint.
+            overwrite: Whether to replace a checkpoint that is there.
+
+        Raises:
+            InvalidArgument: A node's op is neither built in nor of a loaded library, or has an
+                attribute that cannot be stored.
+            AlreadyExists: A checkpoint is there, and `overwrite` is False.
+            Error: Whatever else `modfs.checkpoint.save` raises.
+        """
         from modfs.runtime.graphs.storage import save
 
         save(self, uri, overwrite)
 
     @staticmethod
     def load(uri: URILike, *, clear_devices: bool = False) -> Graph:
-        """Return a stored graph, with new variables. `clear_devices` drops its devices' names."""
+        """Return a stored graph, with new variables.
+
+        Args:
+            uri: The directory that `save` wrote.
+            clear_devices: Drop the names of its devices, and put its variables on the CPU.
+
+        Raises:
+            NotFound: No graph is stored there, or the context lacks a variable's device.
+            InvalidArgument: It is a checkpoint of something else.
+            Unimplemented: Its format is newer than this modfs, or it has an op whose library is not
+                loaded.
+            DataLoss: It is damaged or malformed.
+        """
         from modfs.runtime.graphs.storage import load
 
         return load(uri, clear_devices)

@@ -12,10 +12,17 @@ from modfs.runtime.specs import Spec
 
 
 def infer(op: Any, /, *inputs: Any, **attrs: Any) -> Any:
-    """Return the spec of an op's result, or raise what building it into a graph would.
+    """Return the spec of an op's result, or a tuple of specs, without running it.
 
-    `op` is an `Op`, its name, or a function such as `rt.reshape`. An input is a `Spec`, a symbol,
-    or an actual value, whose contents count where the op needs them.
+    Args:
+        op: An `Op`, its name, or a function such as `rt.reshape`.
+        *inputs: Each is a `Spec`, a symbol, or an actual value, whose contents count where the op
+            needs them.
+        **attrs: The op's attributes, or the function's keyword arguments.
+
+    Raises:
+        NotFound: No op has that name.
+        InvalidArgument: Building the op into a graph would be refused.
     """
     if isinstance(op, str):
         if op not in OPS:

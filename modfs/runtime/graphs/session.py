@@ -20,7 +20,15 @@ _Runner = Callable[[Sequence[Any]], Sequence[Value]]
 
 
 class Session:
-    """Runs parts of a graph in the caller's context. With `jit`, XLA compiles them."""
+    """Runs parts of a graph in the caller's context.
+
+    Args:
+        graph: The graph, which may go on growing.
+        jit: Compile what each run needs with XLA, once for each set of fed shapes.
+
+    Raises:
+        InvalidArgument: `graph` is not an `rt.Graph`.
+    """
 
     def __init__(self, graph: Graph, jit: bool = False) -> None:
         if not isinstance(graph, Graph):
@@ -30,10 +38,20 @@ class Session:
         self._runners: dict[object, tuple[list[Node], _Runner]] = {}
 
     def run(self, fetches: Any, feeds: Mapping[Any, Any] | None = None) -> Any:
-        """Compute `fetches`: symbols, nodes or names, alone or in lists, tuples and dicts.
+        """Run only the nodes that `fetches` need, and return their values.
 
-        The result has the same structure, with a tensor for each symbol and None for each node.
-        `feeds` gives the values of symbols, by symbol or by name.
+        Args:
+            fetches: Symbols, nodes or names, alone or in lists, tuples and dicts. The result has
+                the same structure, with a tensor for each symbol and None for each node.
+            feeds: The values of any symbols, by symbol or by name.
+
+        Raises:
+            NotFound: A name is not in the graph, or the context lacks a node's device.
+            InvalidArgument: A placeholder that is needed is not fed, a feed is repeated or does not
+                fit its symbol, a symbol is of another graph, or colocation cannot be met.
+            FailedPrecondition: The session has `jit`, and JAX is not installed.
+            Unimplemented: The session has `jit`, and XLA cannot compile an op.
+            Error: Whatever an op raises.
         """
         wanted: list[Symbol | Node] = []
         _map(lambda fetch: wanted.append(self._find(fetch)), fetches)

@@ -23,7 +23,17 @@ from modfs.runtime.values import Value
 
 
 def function(python: Callable[..., Any]) -> Traced:
-    """Make a Python function or method run as a graph, traced once for each signature."""
+    """Make a Python function or method run as a graph, traced once for each signature.
+
+    A signature is the dtype and shape of each tensor or array, and the value of any other argument.
+    The result is called as the Python would be, and its `trace` gives an `rt.Function`.
+
+    Args:
+        python: What to trace. Its effects other than ops happen only while it is traced.
+
+    Raises:
+        InvalidArgument: It cannot be called.
+    """
     if not callable(python):
         raise InvalidArgument(f"rt.function takes something to call, not {python!r:.60}")
     return Traced(python, {})
@@ -65,6 +75,17 @@ class Traced:
         return Traced(self._python.__get__(instance, owner), traces)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the function for these arguments, and trace it first if their signature is new.
+
+        Args:
+            *args: Tensors, variables, arrays and hashable values, or lists, tuples and dicts of
+                them.
+            **kwargs: The same, by name.
+
+        Raises:
+            InvalidArgument: An argument is of another sort, or the Python makes a variable on every
+                call or asks for a symbol's contents.
+        """
         (traced, returned), values = self._find(args, kwargs)
         return _fill_slots(returned, CALL(*values, *traced.captures, function=traced))
 
@@ -72,6 +93,15 @@ class Traced:
         """Return the function for these arguments, and do not run it.
 
         Its inputs are the distinct tensors among them, and its outputs those among the results.
+
+        Args:
+            *args: Tensors, variables, arrays and hashable values, or lists, tuples and dicts of
+                them.
+            **kwargs: The same, by name.
+
+        Raises:
+            InvalidArgument: An argument is of another sort, or the Python makes a variable on every
+                call or asks for a symbol's contents.
         """
         return self._find(args, kwargs)[0].function
 

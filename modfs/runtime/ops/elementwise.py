@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -233,60 +234,109 @@ def _unary(op: Op, name: str, doc: str) -> Callable[[Any], Any]:
     def function(x: Any) -> Any:
         return Op._apply(op, (x,), {})
 
-    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"{doc}\n\nAny other dtype of `x` raises `InvalidArgument`."
     return function
 
 
 def _binary(op: Op, name: str, doc: str) -> Callable[[Any, Any], Any]:
     def function(x: Any, y: Any) -> Any:
+        """{}
+
+        Args:
+            x: A tensor, a variable, a symbol, an array or a number.
+            y: Another, of the same dtype. A Python number takes the other's, and shapes broadcast.
+
+        Raises:
+            InvalidArgument: The dtypes differ or do not suit the op, or shapes do not broadcast.
+        """
         return Op._apply(op, (x, y), {})
 
-    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = inspect.cleandoc(function.__doc__ or "").format(doc)
     return function
 
 
-add = _binary(ADD, "add", "Return `x + y`.")
-subtract = _binary(SUBTRACT, "subtract", "Return `x - y`.")
-multiply = _binary(MULTIPLY, "multiply", "Return `x * y`.")
+add = _binary(ADD, "add", "Return `x + y`, for numbers.")
+subtract = _binary(SUBTRACT, "subtract", "Return `x - y`, for numbers.")
+multiply = _binary(MULTIPLY, "multiply", "Return `x * y`, for numbers.")
 divide = _binary(DIVIDE, "divide", "Return `x / y`, for floating-point numbers.")
-power = _binary(POWER, "power", "Return `x ** y`.")
-maximum = _binary(MAXIMUM, "maximum", "Return the larger of each pair.")
-minimum = _binary(MINIMUM, "minimum", "Return the smaller of each pair.")
+power = _binary(POWER, "power", "Return `x ** y`, for real numbers.")
+maximum = _binary(MAXIMUM, "maximum", "Return the larger of each pair of real numbers.")
+minimum = _binary(MINIMUM, "minimum", "Return the smaller of each pair of real numbers.")
 equal: Callable[[Any, Any], Any] = _binary(EQUAL, "equal", "Return where `x` equals `y`.")
 not_equal = _binary(NOT_EQUAL, "not_equal", "Return where `x` differs from `y`.")
-less = _binary(LESS, "less", "Return `x < y`.")
-less_equal = _binary(LESS_EQUAL, "less_equal", "Return `x <= y`.")
+less = _binary(LESS, "less", "Return `x < y`, for real numbers.")
+less_equal = _binary(LESS_EQUAL, "less_equal", "Return `x <= y`, for real numbers.")
 logical_and = _binary(LOGICAL_AND, "logical_and", "Return `x & y`, for booleans.")
 logical_or = _binary(LOGICAL_OR, "logical_or", "Return `x | y`, for booleans.")
 logical_not = _unary(LOGICAL_NOT, "logical_not", "Return `~x`, for booleans.")
-negative = _unary(NEGATIVE, "negative", "Return `-x`.")
-absolute = _unary(ABS, "absolute", "Return `abs(x)`.")
-exp: Callable[[Any], Any] = _unary(EXP, "exp", "Return e to the power of `x`.")
-log: Callable[[Any], Any] = _unary(LOG, "log", "Return the natural logarithm.")
-sqrt = _unary(SQRT, "sqrt", "Return the square root.")
-tanh = _unary(TANH, "tanh", "Return the hyperbolic tangent.")
-erf = _unary(ERF, "erf", "Return the error function.")
-relu = _unary(RELU, "relu", "Return `maximum(x, 0)`, with a gradient of 0 at 0.")
-stop_gradient = _unary(STOP_GRADIENT, "stop_gradient", "Return `x`, as a constant to any tape.")
+negative = _unary(NEGATIVE, "negative", "Return `-x`, for numbers.")
+absolute = _unary(ABS, "absolute", "Return `abs(x)`, for real numbers.")
+exp: Callable[[Any], Any] = _unary(EXP, "exp", "Return e to the power of `x`, for floats.")
+log: Callable[[Any], Any] = _unary(LOG, "log", "Return the natural logarithm, for floats.")
+sqrt = _unary(SQRT, "sqrt", "Return the square root, for floats.")
+tanh = _unary(TANH, "tanh", "Return the hyperbolic tangent, for floats.")
+erf = _unary(ERF, "erf", "Return the error function, for floats.")
+relu = _unary(RELU, "relu", "Return `maximum(x, 0)`, for real numbers. Its gradient at 0 is 0.")
+
+
+def stop_gradient(x: Any) -> Any:
+    """Return `x`, of any dtype, as a constant to every tape."""
+    return STOP_GRADIENT(x)
 
 
 def greater(x: Any, y: Any) -> Any:
-    """Return `x > y`."""
+    """Return `x > y`, for real numbers.
+
+    Args:
+        x: A tensor, a variable, a symbol, an array or a number.
+        y: Another, of the same dtype. A Python number takes the other's, and shapes broadcast.
+
+    Raises:
+        InvalidArgument: The dtypes differ or are not real numbers, or shapes do not broadcast.
+    """
     return LESS(y, x)
 
 
 def greater_equal(x: Any, y: Any) -> Any:
-    """Return `x >= y`."""
+    """Return `x >= y`, for real numbers.
+
+    Args:
+        x: A tensor, a variable, a symbol, an array or a number.
+        y: Another, of the same dtype. A Python number takes the other's, and shapes broadcast.
+
+    Raises:
+        InvalidArgument: The dtypes differ or are not real numbers, or shapes do not broadcast.
+    """
     return LESS_EQUAL(y, x)
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:
-    """Return `x` where the condition holds, and `y` elsewhere."""
+    """Return `x` where a condition holds, and `y` elsewhere. The three shapes broadcast.
+
+    Args:
+        condition: Booleans.
+        x: Values of any dtype.
+        y: Values of the same dtype. A Python number takes the other's.
+
+    Raises:
+        InvalidArgument: The condition is not boolean, the other dtypes differ, or the shapes do not
+            broadcast.
+    """
     return WHERE(condition, x, y)
 
 
 def cast(x: Any, dtype: Any) -> Any:
-    """Convert to another dtype. Floats become integers by rounding towards zero."""
+    """Convert to another dtype. Floats become integers by rounding towards zero.
+
+    Args:
+        x: The values.
+        dtype: A name or a NumPy dtype.
+
+    Raises:
+        InvalidArgument: The runtime lacks the dtype, or `x` is complex and the dtype is not.
+    """
     if dtype is None:  # NumPy would take it for float64.
         raise InvalidArgument("Cast: the dtype cannot be None")
     return CAST(x, dtype=as_dtype(dtype))

@@ -152,7 +152,17 @@ SCATTER_LIKE: Op = define(
 
 
 def gather(x: Any, indices: Any, axis: int = 0) -> Any:
-    """Pick entries along an axis, as `numpy.take` does. A negative index counts from the end."""
+    """Pick entries along an axis, as `numpy.take` does.
+
+    Args:
+        x: The values.
+        indices: Integers in any shape, which replaces the axis. A negative one counts from the end.
+        axis: The axis of `x` that they index.
+
+    Raises:
+        InvalidArgument: The indices are not integers, or the axis or an index is out of range. XLA
+            does not check indices as it runs.
+    """
     return GATHER(x, rules.indices(indices), axis=rules.plain(axis))
 
 

@@ -100,5 +100,16 @@ EXPAND_IF_VECTOR = define(
 
 
 def matmul(a: Any, b: Any, *, transpose_a: bool = False, transpose_b: bool = False) -> Any:
-    """Return `a @ b`. A flag swaps the last two axes of its operand first, without a copy."""
+    """Return `a @ b`. The axes before the last two are batches, which broadcast.
+
+    Args:
+        a: Matrices of numbers, or a vector.
+        b: Matrices or a vector, of the same dtype.
+        transpose_a: Swap the last two axes of `a` first, without a copy.
+        transpose_b: The same for `b`.
+
+    Raises:
+        InvalidArgument: The dtypes differ or are boolean, the inner sizes differ, the batches do
+            not broadcast, an operand is a scalar, or a vector is to be transposed.
+    """
     return MATMUL(a, b, transpose_a=transpose_a, transpose_b=transpose_b)

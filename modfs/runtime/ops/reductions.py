@@ -198,40 +198,110 @@ ONE_HOT_LIKE: Op = define(
 
 
 def sum(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
-    """Add along the given axes, or all. Integers keep their dtype."""
+    """Add along some axes.
+
+    Args:
+        x: Numbers. Integers keep their dtype, so their sum can wrap around.
+        axis: An axis, several, or None for all. A negative one counts from the end.
+        keepdims: Keep the reduced axes, with a size of 1.
+
+    Raises:
+        InvalidArgument: `x` is boolean, or an axis is repeated or out of range.
+    """
     return SUM(x, axis=rules.plain(axis), keepdims=keepdims)
 
 
 def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
-    """Average along the given axes, or all."""
+    """Average along some axes.
+
+    Args:
+        x: Floating-point numbers.
+        axis: An axis, several, or None for all. A negative one counts from the end.
+        keepdims: Keep the reduced axes, with a size of 1.
+
+    Raises:
+        InvalidArgument: `x` is not floating, or an axis is repeated or out of range.
+    """
     return MEAN(x, axis=rules.plain(axis), keepdims=keepdims)
 
 
 def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
-    """Return the largest elements along the given axes, or all."""
+    """Return the largest elements along some axes.
+
+    Args:
+        x: Real numbers. Those that tie share the gradient.
+        axis: An axis, several, or None for all. A negative one counts from the end.
+        keepdims: Keep the reduced axes, with a size of 1.
+
+    Raises:
+        InvalidArgument: `x` is boolean or complex, or an axis is empty, repeated or out of range.
+    """
     return MAX(x, axis=rules.plain(axis), keepdims=keepdims)
 
 
 def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
-    """Return the smallest elements along the given axes, or all."""
+    """Return the smallest elements along some axes.
+
+    Args:
+        x: Real numbers. Those that tie share the gradient.
+        axis: An axis, several, or None for all. A negative one counts from the end.
+        keepdims: Keep the reduced axes, with a size of 1.
+
+    Raises:
+        InvalidArgument: `x` is boolean or complex, or an axis is empty, repeated or out of range.
+    """
     return MIN(x, axis=rules.plain(axis), keepdims=keepdims)
 
 
 def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
-    """Return where the first largest element is, along an axis or in the flattened value."""
+    """Return where the first largest element is, as int64.
+
+    Args:
+        x: Real numbers.
+        axis: The axis to search along, or None for the flattened value.
+        keepdims: Keep the reduced axes, with a size of 1.
+
+    Raises:
+        InvalidArgument: `x` is boolean or complex, or the axis is empty or out of range.
+    """
     return ARGMAX(x, axis=rules.plain(axis), keepdims=keepdims)
 
 
 def softmax(x: Any, axis: int = -1) -> Any:
-    """Return `exp(x)`, scaled to sum to 1 along an axis. An element of -inf gets 0."""
+    """Return `exp(x)`, scaled to sum to 1 along an axis. An element of -inf gets 0.
+
+    Args:
+        x: Floating-point numbers, however large.
+        axis: The axis of the classes. A negative one counts from the end.
+
+    Raises:
+        InvalidArgument: `x` is not floating, or the axis is empty or out of range.
+    """
     return SOFTMAX(x, axis=rules.plain(axis))
 
 
 def log_softmax(x: Any, axis: int = -1) -> Any:
-    """Return the logarithm of `softmax`, without its underflow."""
+    """Return the logarithm of `softmax`, without its underflow.
+
+    Args:
+        x: Floating-point numbers, however large.
+        axis: The axis of the classes. A negative one counts from the end.
+
+    Raises:
+        InvalidArgument: `x` is not floating, or the axis is empty or out of range.
+    """
     return LOG_SOFTMAX(x, axis=rules.plain(axis))
 
 
 def cross_entropy(logits: Any, labels: Any) -> Any:
-    """Return one loss for each integer label. The classes are the last axis of `logits`."""
+    """Return one loss for each label: the negative `log_softmax` of its class.
+
+    Args:
+        logits: Floating-point scores, with the classes along the last axis.
+        labels: Integers from 0 up, in the shape of the other axes.
+
+    Raises:
+        InvalidArgument: A dtype is wrong, the shapes do not match, or a label is out of range.
+            Under XLA and on a GPU, such a label gives NaN instead.
+    """
     return CROSS_ENTROPY(logits, rules.indices(labels))

@@ -220,35 +220,73 @@ def _vector(sizes: Any) -> Any:
 
 
 def shape(x: Any) -> Any:
-    """Return the shape as a vector of int64, for graphs in which `x.shape` is not fully known."""
+    """Return a shape as a vector of int64, for graphs in which `x.shape` is not fully known.
+
+    Args:
+        x: A value of any dtype.
+    """
     return SHAPE(x)
 
 
 def reshape(x: Any, shape: Any) -> Any:
-    """Return the same elements in another shape, in which one size may be -1."""
+    """Return the same elements in another shape.
+
+    Args:
+        x: The values.
+        shape: The sizes, as integers, scalar values or a vector of integers. One may be -1, for
+            whatever is left.
+
+    Raises:
+        InvalidArgument: The elements do not fit the shape, or its sizes are not valid.
+    """
     return RESHAPE(x, _vector(shape))
 
 
 def broadcast_to(x: Any, shape: Any) -> Any:
-    """Repeat `x` along new leading axes and along axes of size 1, without a copy."""
+    """Repeat values along new leading axes and along axes of size 1, without a copy.
+
+    Args:
+        x: The values.
+        shape: The sizes, as integers, scalar values or a vector of integers.
+
+    Raises:
+        InvalidArgument: `x` does not broadcast to the shape, or its sizes are not valid.
+    """
     return BROADCAST_TO(x, _vector(shape))
 
 
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:
-    """Put the axes in the given order, or reverse them."""
+    """Put the axes in another order.
+
+    Args:
+        x: The values.
+        axes: The axis of `x` that each of the result's is. By default they are reversed.
+
+    Raises:
+        InvalidArgument: `axes` does not name each axis once.
+    """
     return TRANSPOSE(x, axes=rules.plain(axes))
 
 
 def concat(values: Sequence[Any], axis: int = 0) -> Any:
-    """Join values along an axis that they have."""
+    """Join values along an axis that they have.
+
+    Args:
+        values: One or more, of one dtype, whose shapes differ only along the axis.
+        axis: The axis. A negative one counts from the end.
+
+    Raises:
+        InvalidArgument: There are no values, their dtypes, ranks or other sizes differ, or the axis
+            is out of range.
+    """
     return CONCAT(*values, axis=rules.plain(axis))
 
 
 def zeros_like(x: Any) -> Any:
-    """Return zeros of the dtype and shape of `x`."""
+    """Return zeros of the dtype and shape of `x`, as a constant to every tape."""
     return ZEROS_LIKE(x)
 
 
 def ones_like(x: Any) -> Any:
-    """Return ones of the dtype and shape of `x`."""
+    """Return ones of the dtype and shape of `x`, as a constant to every tape."""
     return ONES_LIKE(x)

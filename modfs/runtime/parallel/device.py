@@ -23,9 +23,18 @@ _COMBINERS = {"sum": "Add", "mean": "Add", "max": "Maximum"}
 
 
 class ParallelDevice(Mirror):
-    """Runs each op on all of its components. It adds itself to the context.
+    """A device that runs each op on all of its components.
 
-    A tensor on it has one value for each component. A plain tensor copied to it is replicated.
+    A tensor on it has one value for each component. A plain tensor copied to it is replicated. An
+    error says which component it came from.
+
+    Args:
+        context: The context that it adds itself to, under the next free name from `/parallel:0` up.
+        components: The names of devices of that context.
+
+    Raises:
+        InvalidArgument: `components` is not a list of names, is empty, or names a device twice.
+        NotFound: The context has no such device.
     """
 
     def __init__(self, context: Context, components: Iterable[str]) -> None:
@@ -49,7 +58,15 @@ class ParallelDevice(Mirror):
         return tuple(component.name for component in self.devices)
 
     def pack(self, tensors: Iterable[Any]) -> Any:
-        """Make one tensor of one for each component, copying any that is not there yet."""
+        """Make one tensor of one for each component, copying any that is not there yet.
+
+        Args:
+            tensors: The components' values, in order.
+
+        Raises:
+            InvalidArgument: Their number is not that of the components, or their dtypes or shapes
+                differ.
+        """
         values = list(tensors)
         if len(values) != len(self.devices):
             count = len(self.devices)
@@ -57,11 +74,28 @@ class ParallelDevice(Mirror):
         return _PACK(*values, parallel=self.name)[0]
 
     def unpack(self, tensor: Any) -> tuple[Any, ...]:
-        """Return a tensor's value on each component."""
+        """Return a tensor's value on each component, in order.
+
+        Args:
+            tensor: A tensor on this device. Any other is replicated first.
+
+        Raises:
+            FailedPrecondition: It is on a parallel device of another layout, and has no single
+                value.
+        """
         return tuple(_UNPACK(tensor, parallel=self.name, count=len(self.devices)))
 
     def all_reduce(self, tensor: Any, reduction: Literal["sum", "mean", "max"] = "sum") -> Any:
-        """Combine the components' values, first to last, and give each the same result."""
+        """Combine the components' values, first to last, and give each the same result.
+
+        Args:
+            tensor: A tensor on this device. Any other is replicated first.
+            reduction: `sum`, `mean` or `max`.
+
+        Raises:
+            InvalidArgument: The reduction is another, or does not take the dtype, as a mean does
+                not take integers.
+        """
         return _ALL_REDUCE(tensor, parallel=self.name, reduction=reduction)[0]
 
 

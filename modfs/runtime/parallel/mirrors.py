@@ -90,7 +90,15 @@ class Mirror(Device):
         )
 
     def each(self, work: Callable[[int], _T], elements: int = 0) -> tuple[_T, ...]:
-        """Do `work` for every component's index, and then raise the first one's error, if any."""
+        """Do some work for every component, and return the results in order.
+
+        Args:
+            work: It takes the index of a component.
+            elements: The size of the work. Little work on local devices is done without threads.
+
+        Raises:
+            Error: Once all have finished, the error of the first component that failed.
+        """
         results: dict[int, _T] = {}
         errors: dict[int, Exception] = {}
 
