@@ -52,15 +52,15 @@ def _check(f: Callable[..., Any], values: Sequence[Any]) -> None:
     if coarsest.itemsize < 4:
         raise InvalidArgument("check_gradient needs float32 or float64; differences drown in less")
     epsilon = float(np.finfo(coarsest).eps)
-    step = epsilon ** (1 / 3)  # Where the errors of truncation and of rounding are equal.
+    spacing = epsilon ** (1 / 3)  # Where the errors of truncation and of rounding are equal.
 
     # Unequal weights, because a plain sum hides mistakes: that of a softmax is constant.
     random = np.random.default_rng(0)
     weights = [tensor(random.uniform(0.5, 1.5, y.numpy().shape), y.dtype) for y in outputs]
     for index, grad in tape.gradient(outputs, checked, weights).items():
-        expected, rounding = _differences(f, values, index, _flat(weights), step)
+        expected, rounding = _differences(f, values, index, _flat(weights), spacing)
         found = np.zeros_like(expected) if grad is None else grad.numpy().astype(np.float64)
-        allowed = 2 * step * abs(expected) + 4 * epsilon * rounding + 10 * step**2
+        allowed = 2 * spacing * abs(expected) + 4 * epsilon * rounding + 10 * spacing**2
         wrong = ~(np.isfinite(expected) & (abs(found - expected) <= allowed))
         if wrong.any():
             at = tuple(np.argwhere(wrong)[0].tolist())
@@ -72,7 +72,7 @@ def _check(f: Callable[..., Any], values: Sequence[Any]) -> None:
 
 
 def _differences(
-    f: Callable[..., Any], values: Sequence[Any], index: int, weights: Array, step: float
+    f: Callable[..., Any], values: Sequence[Any], index: int, weights: Array, spacing: float
 ) -> tuple[Array, Array]:
     """Return the slopes along one input, and by how much each magnifies rounding."""
     value = values[index]
@@ -91,7 +91,7 @@ def _differences(
     slopes, rounding = np.zeros(center.shape), np.zeros(center.shape)
     for at in np.ndindex(center.shape):
         above, below = center.copy(), center.copy()
-        distance = step * max(1.0, abs(float(center[at])))
+        distance = spacing * max(1.0, abs(float(center[at])))
         above[at] += distance
         below[at] -= distance
         width = float(above[at]) - float(below[at])
