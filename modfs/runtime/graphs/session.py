@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from modfs.errors import InvalidArgument
@@ -55,7 +56,8 @@ class Session:
         """
         wanted: list[Symbol | Node] = []
         _map(lambda fetch: wanted.append(self._find(fetch)), fetches)
-        with scopes.overridden(graph=None):  # In a graph's block, a run would only add nodes.
+        # In a graph's block, a run would only add more nodes.
+        with scopes.overridden(graph=None) if scopes.graph else nullcontext():
             fed = self._fed({} if feeds is None else feeds)
             symbols = tuple(item for item in wanted if isinstance(item, Symbol))
             targets = tuple(item for item in wanted if isinstance(item, Node))
