@@ -170,7 +170,7 @@ class Manager:
             DataLoss: Every committed step is damaged.
             InvalidArgument: The target does not match, or comes with `framework` or `device`.
             Unimplemented: The newest step has a newer format than this modfs.
-            Unavailable: The store cannot be reached. No failure of the store passes for an older step.
+            Unavailable: The store cannot be reached. That never passes for an older step.
         """
         if into is not None and (framework is not None or device is not None):
             raise InvalidArgument("with into=, the target decides the framework and the device")
