@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 
 import pytest
@@ -52,10 +51,5 @@ class DeviceTarget:
 
     def _find(self) -> rt.Device:
         for source in self._plugins:
-            _load_once(source)
+            rt.load_device_plugin(source)
         return rt.Context()._find(self.uri)
-
-
-@functools.cache
-def _load_once(source: str) -> None:
-    rt.load_device_plugin(source)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import atexit
 import os
 import threading
-import warnings
 import weakref
 from typing import Any
 
 from modfs import uri as uris
 from modfs.abi import Capability, FileSystem
+from modfs.caller import warn
 from modfs.errors import Error, FailedPrecondition, Internal, InvalidArgument
 from modfs.files.stat_cache import StatCache
 from modfs.registry import options as registered_options
@@ -122,7 +122,7 @@ def flush_caches() -> None:
         try:
             mount.fs.flush_caches()
         except Exception as error:
-            warnings.warn(f"{mount.key[0]}:// could not flush its caches: {error}", stacklevel=2)
+            warn(f"{mount.key[0]}:// could not flush its caches: {error}", UserWarning)
 
 
 def _leave_to_parent() -> None:

@@ -10,13 +10,13 @@ from __future__ import annotations
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import pluggy
 
+from modfs.caller import warn
 from modfs.errors import AlreadyExists, Error, FailedPrecondition
 from modfs.registry.importing import import_entry_point, import_plugin
 from modfs.registry.installed import EntryPoint, entry_points
@@ -68,7 +68,7 @@ class Loader:
         if name not in self._owners and (rivals := self.installed().get(name)):
             self.load_entry_point(rivals[0], name)
             for rival in rivals[1:]:
-                warnings.warn(str(self.taken(rival.value, name, rivals[0].value)), stacklevel=2)
+                warn(str(self.taken(rival.value, name, rivals[0].value)), UserWarning)
         return self._owners.get(name)
 
     def load_entry_point(self, entry: EntryPoint, name: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import xxhash
@@ -124,7 +124,7 @@ def _encode_shard(written: WrittenShard) -> dict[str, Any]:
 def read(location: Location) -> bytes | None:
     """Return the bytes of an index as they are now, or None if there is none."""
     for _ in range(_MOST_READS - 1):
-        with suppress(Changed):  # A save replaced it between its opening and its reading.
+        with suppress(Changed):  # A plugin's own `read_bytes` need not start again.
             return _read_once(location)
     return _read_once(location)
 
@@ -134,14 +134,10 @@ def _read_once(location: Location) -> bytes | None:
         data = location.read_bytes(0, CHUNK_SIZE)
         if len(data) < CHUNK_SIZE:
             return data
-        with closing(location.open_read()) as file:
-            if file.stat.size > MAX_INDEX_SIZE:
-                raise DataLoss(
-                    f"the index has {file.stat.size} bytes, over the limit of {MAX_INDEX_SIZE}",
-                    location.uri,
-                )
-            buffer = memoryview(bytearray(file.stat.size))
-            return bytes(buffer[: file.read_into(0, buffer)])
+        if (size := location.stat().size) > MAX_INDEX_SIZE:
+            message = f"the index has {size} bytes, over the limit of {MAX_INDEX_SIZE}"
+            raise DataLoss(message, location.uri)
+        return location.read_bytes(0, MAX_INDEX_SIZE)
     except (NotFound, NotADirectory):
         return None
 

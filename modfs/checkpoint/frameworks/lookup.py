@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import sys
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from modfs.caller import warn
 from modfs.checkpoint.format.tensors import JAX_KEY_PREFIX
 from modfs.checkpoint.frameworks.numpy import NUMPY
 from modfs.checkpoint.protocols.kinds import ArrayKind
@@ -62,7 +62,7 @@ def _candidates() -> Iterator[ArrayKind]:
             if name != "modfs" or "modfs.runtime" in sys.modules:
                 yield kind_named(name)
         except Unimplemented as error:
-            warnings.warn(str(error), RuntimeWarning, stacklevel=2)
+            warn(str(error))
 
 
 def team_for(group: Any, purpose: str = "foreground") -> Team:

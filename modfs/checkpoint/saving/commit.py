@@ -29,6 +29,7 @@ from modfs.errors import (
 )
 from modfs.files.copying.order import INDEX_NAME, SHARD_NAME, shard_name
 from modfs.files.location import Location
+from modfs.files.tuning import threads_for
 from modfs.threads import map_in_threads
 
 MIN_AGE = 24 * 60 * 60
@@ -232,6 +233,6 @@ def _delete(directory: Location, names: Iterable[str]) -> None:
             return error
         return None
 
-    for failure in map_in_threads(delete, names, max(directory.fs.concurrency, 2)):
+    for failure in map_in_threads(delete, names, threads_for(directory)):
         if failure:
             raise failure

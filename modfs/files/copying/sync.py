@@ -29,7 +29,7 @@ from modfs.files.copying.comparing import are_equal
 from modfs.files.copying.indexes import HeldIndex
 from modfs.files.copying.one import copy_file, is_same
 from modfs.files.copying.order import COPY_ORDER, DELETION_ORDER, Role, in_order, is_index
-from modfs.files.copying.trees import Tree, contains
+from modfs.files.copying.trees import Tree, check_unchanged, contains
 from modfs.files.location import Location, locate
 from modfs.files.progress import Meter, Progress
 from modfs.threads import map_in_threads
@@ -252,9 +252,7 @@ class _Pass:
         map_in_threads(lambda name: self._copy(name, name + suffixes[name]), stale, self.threads)
         if index.reuses_names:
             for name in index.shards:
-                before, now = self.files[name], self.source.child(name).stat()
-                if (now.version, now.size) != (before.version, before.size):
-                    raise Changed("the file keeps changing", self.source.child(name).uri)
+                check_unchanged(self.source.child(name), self.files[name])
             if index.shards and index.is_replaced():
                 raise Changed("the file keeps changing", origin.uri)
         differs = old is None or old.data != index.data

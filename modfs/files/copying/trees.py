@@ -115,7 +115,7 @@ def move(
     else:
         with Meter(progress, stat.size) as meter:
             copy_file(source, target, stat.size, True, meter.advance)
-        _check_unchanged(source, stat)
+        check_unchanged(source, stat)
         source.delete_file()
 
 
@@ -139,10 +139,10 @@ def _refuse_link(directory: Location) -> None:
         raise FailedPrecondition("is a link to a directory; move its target", directory.uri)
 
 
-def _check_unchanged(source: Location, before: FileStat) -> None:
+def check_unchanged(source: Location, before: FileStat) -> None:
     now = source.stat()
     if (now.version, now.size) != (before.version, before.size):
-        raise Changed("the file changed while it was moved, so no source is deleted", source.uri)
+        raise Changed("the file changed while it was being copied", source.uri)
 
 
 def _into_itself(source: Location, target: Location) -> Error:
@@ -300,7 +300,7 @@ class Tree:
     def delete(self, files: list[_File]) -> None:
         """Delete files that were copied, then each directory that is left empty."""
         threads = self.root.fs.concurrency
-        map_in_threads(lambda file: _check_unchanged(file.location, file.stat), files, threads)
+        map_in_threads(lambda file: check_unchanged(file.location, file.stat), files, threads)
         for batch in in_order((file.name for file in files), DELETION_ORDER).values():
             map_in_threads(Location.delete_file, map(self.root.child, batch), threads)
         for directory in [*map(self.root.child, reversed(self.directories)), self.root]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from types import ModuleType
 
 import pluggy
 
+from modfs.caller import warn
 from modfs.errors import AlreadyExists, Error, InvalidArgument, NotFound
 from modfs.registry.loader import Defect, HookLoader, Plugin, classes_from, hookspec, refusal
 from modfs.registry.validation import find_abi_defect
@@ -77,7 +77,7 @@ def available_devices() -> list[Device]:
             pass
         except Error as error:
             if not isinstance(error.__cause__, ModuleNotFoundError):
-                warnings.warn(str(error), stacklevel=3)
+                warn(str(error), UserWarning)
     return devices
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from modfs.caller import warn
 from modfs.errors import Unimplemented
 from modfs.runtime.devices.base import Device, cpu
 from modfs.runtime.execution.buffers import Buffer, UnplacedBuffer
@@ -35,7 +34,7 @@ def check_inputs(
             if placement == "explicit":
                 specs = [each.spec for each in inputs]
                 raise op.refusal(specs, attrs, f"{reason}; copy it with .to({device.name!r})")
-            warnings.warn(f"{op.name}: {reason}, so it is copied", stacklevel=_callers_level())
+            warn(f"{op.name}: {reason}, so it is copied", UserWarning)
 
 
 def fallback(op: Op, inputs: Sequence[Buffer], attrs: Mapping[str, Any], device: Device) -> Device:
@@ -46,11 +45,3 @@ def fallback(op: Op, inputs: Sequence[Buffer], attrs: Mapping[str, Any], device:
             return cpu(0)
         reason += "; run it on another device, or use rt.Context(soft_placement=True)"
     raise op.refusal([buffer.spec for buffer in inputs], attrs, reason, Unimplemented)
-
-
-def _callers_level() -> int:
-    """Return the `stacklevel` of the line that called into the runtime."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("modfs.runtime"):
-        frame, level = frame.f_back, level + 1
-    return level
