@@ -80,6 +80,8 @@ class Capability(enum.Flag):
     """What one process committed, another reads."""
     FORK_SAFE = enum.auto()
     """A forked child can use the store, through an instance of its own."""
+    CONDITIONAL_WRITE = enum.auto()
+    """`WriteOptions.if_version` and `delete_version` work: of many that race, exactly one wins."""
 
 
 class Checksum(NamedTuple):
@@ -130,6 +132,12 @@ class WriteOptions(NamedTuple):
     """Once `commit` returns, the file survives a power loss."""
     size_hint: int | None = None
     """The size that the caller expects to write. It may be wrong."""
+    if_version: Hashable | None = None
+    """Replace only the file that has this `FileStat.version`, and otherwise raise `Changed`.
+
+    A missing file is `Changed` too. A link is itself replaced, and its target stays as it was.
+    It comes with `REPLACE`, and needs `CONDITIONAL_WRITE`.
+    """
 
 
 class RandomAccessFile(ABC):
@@ -186,6 +194,7 @@ class WritableFile(ABC):
 
         Raises:
             AlreadyExists: The mode is `CREATE`, and another file took the name first.
+            Changed: The file no longer has the version that `if_version` names.
             Error: Any other error of `open_write`, if the store finds out only now.
         """
 
@@ -402,6 +411,19 @@ class FileSystem(ABC):
             IsADirectory: It is a directory, in such a store.
         """
         raise Unimplemented("this store cannot append", self.uri(path))
+
+    def delete_version(self, path: str, version: Hashable) -> None:
+        """Delete one file, or a link without its target, if it still has a version.
+
+        Args:
+            path: The file.
+            version: The `FileStat.version` that it must have.
+
+        Raises:
+            Changed: It has another version, and stays.
+            NotFound: Nothing has that name.
+        """
+        raise Unimplemented("this store cannot delete conditionally", self.uri(path))
 
     def open_region(self, path: str, copy_on_write: bool) -> memoryview:
         """Map a whole file. The mapping lives as long as its views do.
@@ -622,6 +644,18 @@ class FileSystem(ABC):
         error = type(first)(f"{counts} could not be deleted; first: {first}", self.uri(path))
         error.__cause__ = first
         return error
+
+    def sync_dir(self, path: str) -> None:  # noqa: B027
+        """Make a directory's names survive a power loss as they are now, deletions included.
+
+        The default does nothing, which is right for a store whose every change is durable.
+
+        Args:
+            path: The directory. Those below it are left alone.
+
+        Raises:
+            NotFound: Nothing has that name, in a store with real directories.
+        """
 
     def sweep(self, path: str, min_age: float, dry_run: bool) -> Iterable[Entry]:
         """Delete and list the staging that killed writers left in one directory.

@@ -11,7 +11,7 @@ or the filesystem.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -197,6 +197,12 @@ class FaultyFileSystem(FileSystem):
 
     def delete_file(self, path: str) -> None:
         self._pass("delete_file", path)
+
+    def delete_version(self, path: str, version: Hashable) -> None:
+        self._pass("delete_version", path, version)
+
+    def sync_dir(self, path: str) -> None:
+        self._pass("sync_dir", path)
 
     def delete_dir(self, path: str) -> None:
         self._pass("delete_dir", path)

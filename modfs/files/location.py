@@ -7,7 +7,7 @@ caller's spelling, and keeps the stat cache true. None of them answers from that
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, ParamSpec, TypeVar
 
 from modfs import uri as uris
@@ -205,12 +205,15 @@ class Location:
         *,
         durable: bool = False,
         size_hint: int | None = None,
+        if_version: Hashable | None = None,
     ) -> WritableFile:
         """Start a file. As a context manager, the result commits on success and aborts if not."""
         self.require(Capability.WRITE)
         if mode is WriteMode.CREATE:
             self.require(Capability.EXCLUSIVE_CREATE)
-        options = WriteOptions(mode, durable, size_hint)
+        if if_version is not None:
+            self.require(Capability.CONDITIONAL_WRITE)
+        options = WriteOptions(mode, durable, size_hint, if_version)
         return GuardedWriter(self, self.call(self.fs.open_write, self.path, options))
 
     def open_append(self, *, durable: bool = False) -> WritableFile:
@@ -235,6 +238,13 @@ class Location:
 
     def delete_file(self) -> None:
         self.change(self.fs.delete_file, self.path)
+
+    def delete_version(self, version: Hashable) -> None:
+        self.require(Capability.CONDITIONAL_WRITE)
+        self.change(self.fs.delete_version, self.path, version)
+
+    def sync_dir(self) -> None:
+        self.call(self.fs.sync_dir, self.path)
 
     def delete_dir(self) -> None:
         self.change(self.fs.delete_dir, self.path)

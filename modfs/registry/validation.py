@@ -12,11 +12,13 @@ _METHODS = {
     Capability.APPEND: ("open_append",),
     Capability.ATOMIC_RENAME: ("rename",),
     Capability.MEMORY_MAP: ("open_region",),
+    Capability.CONDITIONAL_WRITE: ("delete_version",),
 }
 _KINDS_OF_WRITING = (
     Capability.APPEND
     | Capability.ATOMIC_RENAME
     | Capability.ATOMIC_REPLACE
+    | Capability.CONDITIONAL_WRITE
     | Capability.EXCLUSIVE_CREATE
 )
 

@@ -14,13 +14,23 @@ from typing import Literal
 
 INDEX_NAME = "model.safetensors.index.json"
 RECORD_NAME = "modfs-step.json"
+CLAIMS_NAME = ".modfs-claims"
+"""The directory, beside a run's steps, in which each writer creates a numbered file."""
+CLAIM_NAME = re.compile(r"(?P<epoch>[1-9][0-9]*)\.json")
 STEP_NAME = re.compile(r"step-(?P<number>0|[1-9][0-9]*)")
 SHARD_NAME = re.compile(r"model-(?P<save_id>[0-9a-f]{32})-[0-9]{5,}-of-[0-9]{5,}\.safetensors")
 MARK_NAME = re.compile(r"modfs-(?P<save_id>[0-9a-f]{32})\.(?P<mark>committed|damaged)")
+# The dot sorts these before the shards, so a listing that has seen a shard has passed its notices.
+NOTICE_NAME = re.compile(r"\.modfs-(?P<save_id>[0-9a-f]{32})\.(?P<notice>writing|abandoned)")
+"""Between a save and `gc`: the save is alive, or must never commit. A copy has no use for them."""
 
 
 def step_name(number: int) -> str:
     return f"step-{number}"
+
+
+def claim_name(epoch: int) -> str:
+    return f"{epoch}.json"
 
 
 def shard_name(save_id: str, number: int, count: int) -> str:
@@ -31,10 +41,14 @@ def mark_name(save_id: str, mark: Literal["committed", "damaged"]) -> str:
     return f"modfs-{save_id}.{mark}"
 
 
+def notice_name(save_id: str, notice: Literal["writing", "abandoned"]) -> str:
+    return f".modfs-{save_id}.{notice}"
+
+
 def is_ours(name: str) -> bool:
     """Whether a save or a manager writes files of this name."""
-    is_numbered = SHARD_NAME.fullmatch(name) or MARK_NAME.fullmatch(name)
-    return bool(is_numbered) or name in (INDEX_NAME, RECORD_NAME)
+    patterns = SHARD_NAME, MARK_NAME, NOTICE_NAME
+    return name in (INDEX_NAME, RECORD_NAME) or any(each.fullmatch(name) for each in patterns)
 
 
 def committed_ids(names: Iterable[str]) -> set[str]:
