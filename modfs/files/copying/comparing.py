@@ -12,6 +12,8 @@ from modfs.abi import FileStat
 from modfs.files.location import Location
 
 _BLOCK_SIZE = 4 * 1024 * 1024
+_SAME_MOMENT_NS = 100_000
+"""Local files from one tick of the clock have dates this close, in no certain order."""
 
 
 def are_equal(
@@ -26,7 +28,7 @@ def are_equal(
         return False
     if old.checksum and new.checksum and old.checksum.algorithm == new.checksum.algorithm:
         return old.checksum == new.checksum
-    if quick and 0 < new.mtime_ns < old.mtime_ns:
+    if quick and 0 < new.mtime_ns < old.mtime_ns - _SAME_MOMENT_NS:
         return True
     for (_, kept), (other, _) in (source, target), (target, source):
         if kept.checksum and kept.checksum.algorithm == "crc32c":
