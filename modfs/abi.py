@@ -136,7 +136,8 @@ class WriteOptions(NamedTuple):
     """Replace only the file that has this `FileStat.version`, and otherwise raise `Changed`.
 
     A missing file is `Changed` too. A link is itself replaced, and its target stays as it was.
-    It comes with `REPLACE`, and needs `CONDITIONAL_WRITE`.
+    It comes with `REPLACE`, and needs `CONDITIONAL_WRITE`. If a reply is lost, a write that landed
+    and has been replaced since may be `Changed` as well. It never lands twice.
     """
 
 
@@ -268,6 +269,12 @@ class FileSystem(ABC):
 
     abi_version: ClassVar[int]
     """The plugin writes the literal `1`: the version that it was written against."""
+    abi_revision: ClassVar[int] = 1
+    """Write the literal `2` to be given `if_version`, `delete_version` and `sync_dir`.
+
+    A subclass that overrides a public method is back at 1, unless it says 2 itself. At 1 a class
+    lacks `CONDITIONAL_WRITE`, whatever its `capabilities` say.
+    """
     capabilities: Capability = Capability(0)
     """An instance may narrow its class's."""
     Options: ClassVar[type] = _NoOptions
@@ -357,6 +364,8 @@ class FileSystem(ABC):
             NotFound: Its directory is missing, in a store with real directories.
             IsADirectory: It is a directory, in such a store.
             AlreadyExists: The mode is `CREATE`, and the file exists.
+            Changed: The file lacks the version that `if_version` names, or is missing.
+            Unimplemented: This part of the store cannot hold to a condition. The file stays.
         """
         raise Unimplemented("this store cannot write files", self.uri(path))
 
@@ -422,6 +431,8 @@ class FileSystem(ABC):
         Raises:
             Changed: It has another version, and stays.
             NotFound: Nothing has that name.
+            IsADirectory: It is a directory.
+            Unimplemented: This part of the store cannot hold to a condition. The file stays.
         """
         raise Unimplemented("this store cannot delete conditionally", self.uri(path))
 

@@ -91,6 +91,7 @@ class ObjectStore(FileSystem):
 
         Raises:
             AlreadyExists: The mode is `CREATE`, and an object has that key.
+            Changed: `if_version` is set, and no object with that key has that version.
         """
 
     @abstractmethod

@@ -20,6 +20,7 @@ from modfs.abi import Entry, FileStat, FileSystem, RandomAccessFile, WritableFil
 from modfs.errors import Error, InvalidArgument, Unavailable
 from modfs.files.location import locate
 from modfs.files.mounts import Mount, mounts
+from modfs.registry.revisions import is_revised, usable_capabilities
 from modfs.uri import URILike
 from modfs_conformance.children import die
 
@@ -111,12 +112,13 @@ class FaultyFileSystem(FileSystem):
     """
 
     abi_version = 1
+    abi_revision = 2
 
     def __init__(self, inner: FileSystem, fault: Fail | Die | None = None) -> None:
         if fault is not None and fault.at < 1:
             raise InvalidArgument(f"calls are counted from 1, so there is no call {fault.at}")
         super().__init__(inner.scheme, inner.authority, inner.options)
-        self.capabilities = inner.capabilities
+        self.capabilities = usable_capabilities(inner)
         self.concurrency = inner.concurrency
         self.is_remote = inner.is_remote
         self.calls: list[Call] = []
@@ -202,7 +204,8 @@ class FaultyFileSystem(FileSystem):
         self._pass("delete_version", path, version)
 
     def sync_dir(self, path: str) -> None:
-        self._pass("sync_dir", path)
+        if is_revised(self._inner):
+            self._pass("sync_dir", path)
 
     def delete_dir(self, path: str) -> None:
         self._pass("delete_dir", path)

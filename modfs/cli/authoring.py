@@ -17,6 +17,7 @@ from modfs import uri as uris
 from modfs.cli.common import Command, printable
 from modfs.errors import AlreadyExists, InvalidArgument
 from modfs.registry.plugins import filesystems, owner_of
+from modfs.registry.revisions import usable_capabilities
 
 _TEMPLATES = {
     "README.md": "README.md",
@@ -102,6 +103,6 @@ def _describe(scheme: str) -> list[dict[str, Any]]:
     except modfs.Error as error:
         rows[0]["error"] = str(error)
     else:
-        capabilities = [capability.name for capability in cls.capabilities]
+        capabilities = [capability.name for capability in usable_capabilities(cls)]
         rows[0] |= {"abi_version": cls.abi_version, "capabilities": capabilities, "error": None}
     return rows

@@ -32,6 +32,7 @@ from modfs.errors import (
     Unimplemented,
 )
 from modfs.files.mounts import Mount, inherited, mount_for, mounts
+from modfs.registry.revisions import is_revised
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -213,8 +214,14 @@ class Location:
             self.require(Capability.EXCLUSIVE_CREATE)
         if if_version is not None:
             self.require(Capability.CONDITIONAL_WRITE)
+            if mode is WriteMode.CREATE:
+                raise InvalidArgument("a file that must be new can have no version", self.uri)
         options = WriteOptions(mode, durable, size_hint, if_version)
-        return GuardedWriter(self, self.call(self.fs.open_write, self.path, options))
+        try:
+            return GuardedWriter(self, self.call(self.fs.open_write, self.path, options))
+        except Changed:
+            self.forget()  # Or the caller's next look would find the version that has just missed.
+            raise
 
     def open_append(self, *, durable: bool = False) -> WritableFile:
         self.require(Capability.WRITE | Capability.APPEND)
@@ -244,7 +251,8 @@ class Location:
         self.change(self.fs.delete_version, self.path, version)
 
     def sync_dir(self) -> None:
-        self.call(self.fs.sync_dir, self.path)
+        if is_revised(self.fs):
+            self.call(self.fs.sync_dir, self.path)
 
     def delete_dir(self) -> None:
         self.change(self.fs.delete_dir, self.path)

@@ -14,7 +14,7 @@ from modfs.caller import warn
 from modfs.errors import Error, FailedPrecondition, Internal, InvalidArgument
 from modfs.files.stat_cache import StatCache
 from modfs.registry import options as registered_options
-from modfs.registry import plugins
+from modfs.registry import plugins, revisions
 
 
 class Mount:
@@ -71,6 +71,7 @@ def start(scheme: str, authority: str, overrides: dict[str, Any] | None = None) 
         raise Internal(
             f"the {scheme}:// plugin raised {type(error).__name__} on starting: {error}"
         ) from error
+    revisions.narrow(fs)
     if extra := fs.capabilities & ~cls.capabilities:
         raise Internal(f"the {scheme}:// plugin claims {extra.name}, which its class lacks")
     cache = None

@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any
 
 from modfs.abi import ABI_VERSION, Capability, FileSystem
+from modfs.registry.revisions import usable_capabilities
 
 _METHODS = {
     Capability.WRITE: ("open_write", "create_dir", "delete_file", "delete_dir"),
@@ -49,7 +50,9 @@ def find_defect(cls: Any) -> str | None:
         return f"{name}.Options is not a dataclass"
     if not isinstance(cls.capabilities, Capability):
         return f"{name}.capabilities is not a modfs.abi.Capability"
-    for capability in cls.capabilities:
+    if type(cls.abi_revision) is not int:
+        return f"{name}.abi_revision is {cls.abi_revision!r}, and must be a whole number"
+    for capability in usable_capabilities(cls):
         methods = _METHODS.get(capability, ())
         if missing := [m for m in methods if getattr(cls, m) is getattr(FileSystem, m)]:
             return f"{name} declares {capability.name} and lacks {', '.join(missing)}"

@@ -22,7 +22,7 @@ from modfs.abi import (
 from modfs.errors import Changed, DirectoryNotEmpty, InvalidArgument, NotFound, PermissionDenied
 from modfs.object_store import ObjectStore
 from modfs_gcs import options as gcs_options
-from modfs_gcs.client.api import Bucket, Object
+from modfs_gcs.client.api import ABSENT, Bucket, Condition, Object
 from modfs_gcs.client.batch import delete_in_batches
 from modfs_gcs.client.folders import Folders
 from modfs_gcs.client.retry import Transient
@@ -45,6 +45,7 @@ class GCSFileSystem(ObjectStore):
     """One bucket of Google Cloud Storage. Whatever it publishes is durable."""
 
     abi_version = 1
+    abi_revision = 2
     capabilities = (
         Capability.WRITE
         | Capability.ATOMIC_REPLACE
@@ -55,6 +56,7 @@ class GCSFileSystem(ObjectStore):
         | Capability.IMPLICIT_DIRECTORIES
         | Capability.CROSS_PROCESS
         | Capability.FORK_SAFE
+        | Capability.CONDITIONAL_WRITE
     )
     Options = gcs_options.Options
     stat_cache_max_age = 5.0
@@ -119,7 +121,7 @@ class GCSFileSystem(ObjectStore):
         return len(buffer)
 
     def put(self, key: str, data: memoryview, options: WriteOptions) -> None:
-        with Writer(self._bucket, key, options.mode is WriteMode.CREATE) as writer:
+        with Writer(self._bucket, key, _condition(options)) as writer:
             writer.write(data)
 
     def delete(self, key: str) -> None:
@@ -154,15 +156,19 @@ class GCSFileSystem(ObjectStore):
         return super().read_bytes(path, offset, length)
 
     def open_write(self, path: str, options: WriteOptions) -> CompositeWriter:
-        key, exclusive = self._new_key(path), options.mode is WriteMode.CREATE
+        key, condition = self._new_key(path), _condition(options)
         threads = self.concurrency if self.options.parallel_uploads else 1
-        return CompositeWriter(self._bucket, key, exclusive, threads)
+        return CompositeWriter(self._bucket, key, condition, threads)
 
     def open_append(self, path: str) -> WritableFile:
         return Appender(self._bucket, self._new_key(path))
 
     def delete_file(self, path: str) -> None:
         self._change_latest(path, self._bucket.delete_exactly)
+
+    def delete_version(self, path: str, version: Hashable) -> None:
+        with self.expecting_file(path) as key:
+            self._bucket.delete_if(key, _generation(version))
 
     def rename(self, source_path: str, path: str, durable: bool) -> None:
         key = self._new_key(path)
@@ -179,9 +185,9 @@ class GCSFileSystem(ObjectStore):
         if isinstance(source, GCSFileSystem) and source._endpoint == self._endpoint:
             with source.expecting_file(source_path) as source_key:
                 original = source._bucket.get(source_key)
-            key, exclusive = self._new_key(path), options.mode is WriteMode.CREATE
+            key, condition = self._new_key(path), _condition(options)
             try:
-                return self._bucket.rewrite(source._bucket, original, key, exclusive, progress)
+                return self._bucket.rewrite(source._bucket, original, key, condition, progress)
             except PermissionDenied:
                 if source.options == self.options:
                     raise
@@ -293,6 +299,18 @@ class GCSFileSystem(ObjectStore):
             identity=self._identity(found.key),
             checksum=None if found.crc is None else Checksum("crc32c", f"{found.crc:08x}"),
         )
+
+
+def _condition(options: WriteOptions) -> Condition:
+    if options.mode is WriteMode.CREATE:
+        return ABSENT
+    return None if options.if_version is None else _generation(options.if_version)
+
+
+def _generation(version: Hashable) -> int:
+    if type(version) is not int or not ABSENT < version < 1 << 63:
+        raise Changed(f"{version!r} is not a generation, so the file does not have that version")
+    return version
 
 
 def _is_visible(entry: Entry) -> bool:

@@ -42,6 +42,7 @@ class MemoryFileSystem(ObjectStore):
     """
 
     abi_version = 1
+    abi_revision = 2
     capabilities = (
         Capability.WRITE
         | Capability.ATOMIC_REPLACE
@@ -52,6 +53,7 @@ class MemoryFileSystem(ObjectStore):
         | Capability.PINNED_READ
         | Capability.IMPLICIT_DIRECTORIES
         | Capability.FORK_SAFE
+        | Capability.CONDITIONAL_WRITE
     )
 
     def __init__(self, scheme: str, authority: str, options: Any) -> None:
@@ -80,6 +82,10 @@ class MemoryFileSystem(ObjectStore):
         with _lock:
             if options.mode is WriteMode.CREATE and key in self._objects:
                 raise AlreadyExists("the file exists")
+            if options.if_version is not None:
+                if key not in self._objects:
+                    raise Changed("the file was deleted after its version was read")
+                self._expect(key, options.if_version)
             self._set(key, content)
 
     def delete(self, key: str) -> None:
@@ -97,6 +103,11 @@ class MemoryFileSystem(ObjectStore):
     def open_append(self, path: str) -> WritableFile:
         return _Appender(self, self.file_key(path))
 
+    def delete_version(self, path: str, version: Hashable) -> None:
+        with _lock, self.expecting_file(path) as key:
+            self._expect(key, version)
+            del self._objects[key]
+
     def open_region(self, path: str, copy_on_write: bool) -> memoryview:
         data = self.read_bytes(path, 0, None)
         if not data:
@@ -113,6 +124,10 @@ class MemoryFileSystem(ObjectStore):
             if key not in self._objects:
                 raise NotFound("no such file", self.uri(f"/{key}"))
             return self._objects[key]
+
+    def _expect(self, key: str, version: Hashable) -> None:
+        if self._get(key)[1].version != version:
+            raise Changed("the file was changed after its version was read")
 
     def _set(self, key: str, data: bytes) -> None:
         identity = self.uri(f"/{key}")

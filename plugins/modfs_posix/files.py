@@ -7,11 +7,11 @@ import os
 import re
 import stat
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from modfs.abi import RandomAccessFile, WritableFile, WriteMode, WriteOptions
 from modfs.errors import FailedPrecondition
-from modfs_posix import system
+from modfs_posix import system, versions
 from modfs_posix.system import MAX_TRANSFER, os_error, translated
 
 # Of fixed length, so that a name of the greatest length can be staged too.
@@ -77,6 +77,7 @@ def write_new(path: str, data: bytes, progress: Callable[[int], None]) -> None:
         try:
             if (count := os.write(fd, data)) < len(data):
                 system.write_all(fd, memoryview(data)[count:])
+            versions.stamp(fd)
         finally:
             os.close(fd)
         progress(len(data))  # It may cancel, so it comes before the file is published.
@@ -203,13 +204,11 @@ class StagedWriter(_DescriptorWriter):
 
     def commit(self) -> None:
         with self._errors:
+            self._stamp()
             if self._options.durable:
                 system.sync_file(self._fd)
             self._close()  # A network mount may report a full disk only now.
-            if self._options.mode is WriteMode.CREATE:
-                system.rename_exclusively(self._staging, self._path)
-            else:
-                os.rename(self._staging, self._path)
+            self._publish()
             if self._options.durable:
                 system.sync_path(os.path.dirname(self._path))
 
@@ -218,12 +217,42 @@ class StagedWriter(_DescriptorWriter):
         with self._errors, suppress(FileNotFoundError):
             os.unlink(self._staging)
 
+    def _stamp(self) -> None:
+        versions.stamp(self._fd)
+
+    def _publish(self) -> None:
+        if self._options.mode is WriteMode.CREATE:
+            system.rename_exclusively(self._staging, self._path)
+        else:
+            os.rename(self._staging, self._path)
+
     def _advance(self, count: int) -> None:
         self._position += count
         waiting = self._position - self._written_back
         if self._options.durable and waiting >= _WRITEBACK_SIZE:
             system.start_writeback(self._fd, self._written_back, waiting)
             self._written_back = self._position
+
+
+class ConditionalWriter(StagedWriter):
+    """Renames over one version of a file, or over a link to it, and over nothing else."""
+
+    def __init__(self, path: str, options: WriteOptions, uri: str) -> None:
+        with versions.required():
+            self._old = versions.expect(path, options.if_version)
+            is_link = os.path.islink(path)
+            if not is_link:
+                system.check_replaceable(path, self._old)
+        super().__init__(path, None if is_link else self._old, options, uri)
+
+    def _stamp(self) -> None:
+        versions.stamp_apart(self._fd, self._old)
+
+    def _publish(self) -> None:
+        with ExitStack() as stack:
+            with versions.required():
+                stack.enter_context(versions.held(self._path, self._options.if_version))
+            os.rename(self._staging, self._path)
 
 
 class Appender(_DescriptorWriter):
@@ -235,6 +264,7 @@ class Appender(_DescriptorWriter):
         self._pending = bytearray()
         self._overflow = -1  # A nameless file for what does not fit in memory.
         self._name_is_durable = False
+        self._is_new = old is None  # An old file gets a new version by growing.
         if old is None:
             os.stat(os.path.dirname(path))
         else:
@@ -264,6 +294,8 @@ class Appender(_DescriptorWriter):
                 while part := os.read(self._overflow, _APPEND_MEMORY):
                     system.write_all(self._fd, memoryview(part))
             system.write_all(self._fd, memoryview(self._pending))
+            if self._is_new and (self._pending or self._overflow >= 0 or not self._position):
+                versions.stamp(self._fd)
             self._discard()
 
     def sync(self) -> None:

@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing, suppress
 from typing import Any
 
@@ -22,9 +22,10 @@ from modfs.abi import (
     copy_rest,
 )
 from modfs.errors import Changed, InvalidArgument, NotADirectory, from_os_error
-from modfs_posix import system
+from modfs_posix import system, versions
 from modfs_posix.files import (
     Appender,
+    ConditionalWriter,
     Reader,
     StagedWriter,
     StreamWriter,
@@ -54,6 +55,7 @@ class PosixFileSystem(FileSystem):
     """
 
     abi_version = 1
+    abi_revision = 2
     capabilities = (
         Capability.WRITE
         | Capability.ATOMIC_REPLACE
@@ -64,6 +66,7 @@ class PosixFileSystem(FileSystem):
         | Capability.PINNED_READ
         | Capability.CROSS_PROCESS
         | Capability.FORK_SAFE
+        | Capability.CONDITIONAL_WRITE
     )
 
     def __init__(self, scheme: str, authority: str, options: Any) -> None:
@@ -125,6 +128,8 @@ class PosixFileSystem(FileSystem):
     def open_write(self, path: str, options: WriteOptions) -> WritableFile:
         uri = self.uri(path)
         with translated(uri):
+            if options.if_version is not None:
+                return ConditionalWriter(_unreserved(path), options, uri)
             path, old = destination(_unreserved(path))
             if old is not None:
                 if options.mode is WriteMode.CREATE and not stat.S_ISDIR(old.st_mode):
@@ -177,7 +182,8 @@ class PosixFileSystem(FileSystem):
         size = options.size_hint
         if not size or not 0 < size <= _SMALL_SIZE or type(self) is not PosixFileSystem:
             return False
-        if options.durable or options.mode is not WriteMode.REPLACE or not _is_unused(path):
+        is_plain = options.mode is WriteMode.REPLACE and options.if_version is None
+        if options.durable or not is_plain or not _is_unused(path):
             return False
         if (data := read_exactly(source_path, size)) is None:
             return False
@@ -259,6 +265,14 @@ class PosixFileSystem(FileSystem):
                 if stat.S_ISDIR(os.lstat(path).st_mode):
                     raise os_error(errno.EISDIR) from None
                 raise
+
+    def delete_version(self, path: str, version: Hashable) -> None:
+        with self._errors(path), versions.held(path, version):
+            os.unlink(path)
+
+    def sync_dir(self, path: str) -> None:
+        with self._errors(path):
+            system.sync_path(os.path.join(path, ""))  # The slash refuses a file.
 
     def delete_dir(self, path: str) -> None:
         with self._errors(path):

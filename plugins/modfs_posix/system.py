@@ -69,8 +69,17 @@ def check_replaceable(path: str, old: os.stat_result) -> None:
     """Refuse what a rename would replace, though it could not be opened for writing."""
     if stat.S_ISDIR(old.st_mode):
         raise os_error(errno.EISDIR)
-    if not (old.st_mode & 0o222 and os.access(path, os.W_OK, effective_ids=True)):
+    # `access` also says no of a file that has just been deleted.
+    may_write = os.access(path, os.W_OK, effective_ids=True) or not _is_there(path, old)
+    if not (old.st_mode & 0o222 and may_write):
         raise PermissionDenied("the file is read-only")
+
+
+def _is_there(path: str, old: os.stat_result) -> bool:
+    try:
+        return file_stat(os.stat(path)).version == file_stat(old).version
+    except FileNotFoundError:
+        return False
 
 
 def write_all(fd: int, data: memoryview) -> None:

@@ -7,7 +7,7 @@ hides and sweeps what the other's killed writers left.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from modfs.abi import Capability, Entry, FileStat, RandomAccessFile, WritableFile, WriteOptions
@@ -19,6 +19,8 @@ from modfs_posix import PosixFileSystem, file_stat, is_staging
 
 class LocalBridge(Bridge):
     """The kernel gives the contract's errors here, so few calls need to look first."""
+
+    abi_revision = 2
 
     def __init__(self, scheme: str, authority: str, options: Any) -> None:
         self._disk = PosixFileSystem(scheme, authority, None)
@@ -32,6 +34,7 @@ class LocalBridge(Bridge):
             | Capability.PINNED_READ
             | Capability.CROSS_PROCESS
             | Capability.FORK_SAFE
+            | Capability.CONDITIONAL_WRITE
         )
 
     def normalize(self, path: str) -> str:
@@ -81,6 +84,12 @@ class LocalBridge(Bridge):
     def delete_file(self, path: str) -> None:
         with self.at(path) as name:
             self.fs.rm_file(name)
+
+    def delete_version(self, path: str, version: Hashable) -> None:
+        self._disk.delete_version(path, version)
+
+    def sync_dir(self, path: str) -> None:
+        self._disk.sync_dir(path)
 
     def delete_dir(self, path: str) -> None:
         with self.at(path) as name:

@@ -30,6 +30,9 @@ from modfs_gcs.client.transport import Transport, parse_json
 
 _T = TypeVar("_T")
 Json = dict[str, Any]
+Condition = int | None
+"""The generation that a write must replace, or `ABSENT`. With None it replaces anything."""
+ABSENT = 0
 
 WRITE_ID = "modfs-write-id"
 APPENDS = "modfs-appends"
@@ -166,7 +169,7 @@ class Bucket:
 
     # Changing.
 
-    def insert(self, key: str, data: memoryview, exclusive: bool) -> Object:
+    def insert(self, key: str, data: memoryview, condition: Condition) -> Object:
         """Store an object with one request."""
         write_id, crc = new_id(), crc32c.extend(0, data)
         resource = {**describe_upload(key, write_id), "crc32c": crc32c.encode(crc)}
@@ -178,7 +181,7 @@ class Bucket:
         )
         body = (opening.encode(), data, f"\r\n--{boundary}--".encode())
         headers = {"Content-Type": f"multipart/related; boundary={boundary}"}
-        url = self.upload_url("multipart", exclusive)
+        url = self.upload_url("multipart", condition)
 
         refusals = itertools.count(1)
 
@@ -194,7 +197,7 @@ class Bucket:
         try:
             stored = self.once(key, attempt, lambda: self.find_write(key, write_id))
         except Changed as error:
-            raise self.taken(key) from error
+            raise self.missed(key, condition) from error
         except NotFound as error:
             raise self.missing(key) from error
         return self.checked(stored, crc)
@@ -209,10 +212,13 @@ class Bucket:
             )
         return stored
 
-    def upload_url(self, kind: str, exclusive: bool) -> str:
-        return self.url("o", "/upload", uploadType=kind, ifGenerationMatch=0 if exclusive else None)
+    def upload_url(self, kind: str, condition: Condition) -> str:
+        return self.url("o", "/upload", uploadType=kind, ifGenerationMatch=condition)
 
-    def taken(self, key: str) -> AlreadyExists:
+    def missed(self, key: str, condition: Condition) -> Error:
+        """Return the error for a write whose condition did not hold."""
+        if condition:
+            return Changed("the file was changed after its version was read", self.uri(key))
         return AlreadyExists("a file has that name", self.uri(key))
 
     def delete(self, key: str) -> None:
@@ -229,6 +235,19 @@ class Bucket:
             return True
 
         self.once(target.key, attempt, lambda: self.is_gone(target) or None)
+
+    def delete_if(self, key: str, generation: int) -> None:
+        """Delete that generation. While another is there this is `Changed`, lost reply or not."""
+        url, uri = self.url(object_path(key), ifGenerationMatch=generation), self.uri(key)
+
+        def attempt() -> bool:
+            self.transport.send("DELETE", url, uri)
+            return True
+
+        try:
+            self.once(key, attempt, lambda: self.find(key) is None or None)
+        except Changed as error:
+            raise self.missed(key, generation) from error
 
     def move(self, source: Object, key: str) -> Object:
         """Rename that generation in one step, or raise `Changed` or `NotFound`."""
@@ -248,7 +267,7 @@ class Bucket:
         origin: Bucket,
         source: Object,
         key: str,
-        exclusive: bool,
+        condition: Condition,
         progress: Callable[[int], None],
     ) -> None:
         """Copy that generation on the server."""
@@ -261,7 +280,7 @@ class Bucket:
             url = origin.url(
                 path,
                 sourceGeneration=source.generation,
-                ifGenerationMatch=0 if exclusive else None,
+                ifGenerationMatch=condition,
                 rewriteToken=token,
                 userProject=self.transport.billing_project or origin.transport.billing_project,
             )
@@ -274,7 +293,7 @@ class Bucket:
             try:
                 step = self.once(key, attempt, outcome)
             except Changed as error:
-                raise self.taken(key) from error
+                raise self.missed(key, condition) from error
             except NotFound as error:
                 if origin.is_gone(source):
                     message = "the file was replaced or deleted while it was copied"

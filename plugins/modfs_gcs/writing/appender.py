@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from modfs.abi import WritableFile
 from modfs.errors import AlreadyExists, Changed, Error, NotFound
-from modfs_gcs.client.api import Bucket, Object, new_id
+from modfs_gcs.client.api import ABSENT, Bucket, Object, new_id
 from modfs_gcs.client.retry import Transient
 from modfs_gcs.writing.writer import Writer
 
@@ -36,7 +36,7 @@ class Appender(WritableFile):
             return
         if self._part is None:
             self._part_key = _staging_key(self._key)
-            self._part = Writer(self._bucket, self._part_key, exclusive=False)
+            self._part = Writer(self._bucket, self._part_key)
         try:
             self._part.write(data)
         except Error as error:
@@ -54,7 +54,7 @@ class Appender(WritableFile):
                 self.abort()  # All that is left to do is to delete the part.
             elif self._base is None:
                 with suppress(AlreadyExists):
-                    self._base = self._bucket.insert(self._key, memoryview(b""), exclusive=True)
+                    self._base = self._bucket.insert(self._key, memoryview(b""), ABSENT)
         except BaseException as error:
             if isinstance(error, Error):
                 error.uri = self._bucket.uri(self._key)

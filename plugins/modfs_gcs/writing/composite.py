@@ -11,7 +11,15 @@ from modfs.abi import RandomAccessFile, WritableFile, copy_rest
 from modfs.errors import Changed, Error, NotFound, PermissionDenied, Unavailable
 from modfs.threads import map_in_threads
 from modfs_gcs import crc32c
-from modfs_gcs.client.api import JSON_HEADERS, Bucket, Object, describe_upload, new_id, object_path
+from modfs_gcs.client.api import (
+    JSON_HEADERS,
+    Bucket,
+    Condition,
+    Object,
+    describe_upload,
+    new_id,
+    object_path,
+)
 from modfs_gcs.client.transport import parse_json
 from modfs_gcs.memory import allocate
 from modfs_gcs.writing.appender import LONGEST_KEY, STAGING_PREFIX
@@ -35,12 +43,12 @@ class CompositeWriter(WritableFile):
     and the commit joins them under the checksum of the whole.
     """
 
-    def __init__(self, bucket: Bucket, key: str, exclusive: bool, concurrency: int) -> None:
+    def __init__(self, bucket: Bucket, key: str, condition: Condition, concurrency: int) -> None:
         self._bucket = bucket
         self._key = key
-        self._exclusive = exclusive
+        self._condition = condition
         self._concurrency = concurrency
-        self._writer = Writer(bucket, key, exclusive)
+        self._writer = Writer(bucket, key, condition)
         self._staged: list[str] = []
         """Every name that may hold a part, even if no reply said so."""
         self._parts: list[Object] = []
@@ -100,7 +108,7 @@ class CompositeWriter(WritableFile):
         try:
             self._bucket.find(probe)
             self._staged.append(probe)
-            self._bucket.insert(probe, memoryview(b""), exclusive=False)
+            self._bucket.insert(probe, memoryview(b""), None)
             with suppress(NotFound):
                 self._bucket.delete(probe)
         except PermissionDenied:
@@ -125,7 +133,7 @@ class CompositeWriter(WritableFile):
 
     def _send_parts(self, size: int, count: int, send: _Send) -> None:
         self._staged = [self._staging_key() for _ in range(count + 1)]
-        uploads = [Upload(self._bucket, key, exclusive=False) for key in self._staged[:count]]
+        uploads = [Upload(self._bucket, key) for key in self._staged[:count]]
         failures: list[BaseException] = []
 
         def send_part(number: int) -> Object:
@@ -144,7 +152,7 @@ class CompositeWriter(WritableFile):
             if any(error.uri == self._bucket.uri(key) for key in self._staged):
                 error.uri = self._bucket.uri(self._key)
             raise
-        self._writer = Writer(self._bucket, self._staged[-1], exclusive=False)
+        self._writer = Writer(self._bucket, self._staged[-1])
 
     def _join(self, parts: list[Object]) -> None:
         bucket, key, write_id = self._bucket, self._key, new_id()
@@ -160,9 +168,7 @@ class CompositeWriter(WritableFile):
             "deleteSourceObjects": True,
         }
         body = (json.dumps(request).encode(),)
-        url = bucket.url(
-            f"{object_path(key)}/compose", ifGenerationMatch=0 if self._exclusive else None
-        )
+        url = bucket.url(f"{object_path(key)}/compose", ifGenerationMatch=self._condition)
 
         def attempt() -> Object:
             uri = bucket.uri(key)
@@ -172,7 +178,7 @@ class CompositeWriter(WritableFile):
         try:
             bucket.once(key, attempt, lambda: bucket.find_write(key, write_id))
         except Changed as error:
-            raise bucket.taken(key) from error
+            raise bucket.missed(key, self._condition) from error
         except NotFound as error:
             message = "a part was deleted before the upload ended: write the file again"
             raise Unavailable(message, bucket.uri(key)) from error

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from modfs.errors import Changed, DataLoss, Error, Internal, NotFound, Unavailable
 from modfs_gcs import crc32c
-from modfs_gcs.client.api import JSON_HEADERS, Bucket, Object, describe_upload, new_id
+from modfs_gcs.client.api import JSON_HEADERS, Bucket, Condition, Object, describe_upload, new_id
 from modfs_gcs.client.retry import Transient
 from modfs_gcs.client.transport import Body, Reply, parse_json
 
@@ -21,12 +21,12 @@ _CANCEL_DEADLINE = 5.0
 class Upload:
     """One object on its way. One thread sends at a time; any thread may call `interrupt`."""
 
-    def __init__(self, bucket: Bucket, key: str, exclusive: bool) -> None:
+    def __init__(self, bucket: Bucket, key: str, condition: Condition = None) -> None:
         self._bucket = bucket
         self._transport = bucket.transport
         self._key = key
         self._uri = bucket.uri(key)
-        self._exclusive = exclusive
+        self._condition = condition
         self._write_id = new_id()
         self._session: str | None = None  # This URL is a credential.
         self._restarts = 0
@@ -115,7 +115,7 @@ class Upload:
                 if may_have_finished and (created := self._outcome()):
                     return created
                 if isinstance(error, Changed):
-                    raise self._bucket.taken(self._key) from error
+                    raise self._bucket.missed(self._key, self._condition) from error
                 if start or self._restarts == _MOST_RESTARTS:
                     if isinstance(error, DataLoss):
                         raise
@@ -128,7 +128,7 @@ class Upload:
         return None
 
     def _open(self) -> str:
-        url = self._bucket.upload_url("resumable", self._exclusive)
+        url = self._bucket.upload_url("resumable", self._condition)
         body = (json.dumps(describe_upload(self._key, self._write_id)).encode(),)
 
         def attempt() -> str:
@@ -140,7 +140,7 @@ class Upload:
         try:
             return self._transport.retrying(attempt, self._uri)
         except Changed as error:
-            raise self._bucket.taken(self._key) from error
+            raise self._bucket.missed(self._key, self._condition) from error
         except NotFound as error:
             raise self._bucket.missing(self._key) from error
 

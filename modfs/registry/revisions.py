@@ -1,0 +1,53 @@
+"""Keeping the ABI's later members from the classes that were written without them.
+
+Such a class may come by `CONDITIONAL_WRITE` unawares: from its base, from a filesystem that it
+wraps, or through `~`. Its overrides would drop the condition, an inherited `delete_version` or
+`sync_dir` would go around them, and a member of its own with such a name means something else.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+
+from modfs.abi import Capability, FileSystem
+
+_log = logging.getLogger("modfs")
+
+
+def is_revised(subject: FileSystem | type[FileSystem]) -> bool:
+    """Whether some class says `abi_revision = 2`, and nothing below it overrides its methods."""
+    cls = subject if isinstance(subject, type) else type(subject)
+    below = [] if subject is cls else list(vars(subject))
+    for base in cls.__mro__:
+        if "abi_revision" in vars(base):
+            revision: int = vars(base)["abi_revision"]
+            return revision >= 2 and (base is cls or not _overrides(below, base))
+        below += vars(base)
+    return False
+
+
+def usable_capabilities(subject: FileSystem | type[FileSystem]) -> Capability:
+    """Return the capabilities that a class or an instance declares knowingly."""
+    if is_revised(subject):
+        return subject.capabilities
+    return subject.capabilities & ~Capability.CONDITIONAL_WRITE
+
+
+def narrow(fs: FileSystem) -> None:
+    """Take from an instance what it declares unawares."""
+    usable = usable_capabilities(fs)
+    if usable == fs.capabilities:
+        return
+    vars(fs)["capabilities"] = usable
+    if {"capabilities", "delete_version"} <= vars(type(fs)).keys():
+        _log.warning(
+            "%s does not say `abi_revision = 2`, so its delete_version and CONDITIONAL_WRITE are "
+            "not used",
+            type(fs).__name__,
+        )
+
+
+def _overrides(names: Iterable[str], base: type) -> bool:
+    methods = (name for name in names if name[0] != "_" or name == "__getattribute__")
+    return any(name != "Options" and callable(getattr(base, name, None)) for name in methods)
