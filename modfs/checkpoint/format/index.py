@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-import xxhash
-
 from modfs.checkpoint.format import boxes, diagnosis
 from modfs.checkpoint.format.limits import MAX_INDEX_SIZE, MAX_TENSORS, check_tensor_count
 from modfs.checkpoint.format.tensors import (
@@ -32,15 +30,15 @@ from modfs.errors import (
     NotFound,
     Unimplemented,
 )
+from modfs.files.copying import integrity, order
+from modfs.files.copying.integrity import INDEX_OPENING
 from modfs.files.copying.order import SHARD_NAME
 from modfs.files.location import Location
 
-FORMAT = 1
-SINGLE_NAME = "model.safetensors"
+FORMAT = integrity.INDEX_FORMAT
+SINGLE_NAME = order.SINGLE_NAME
 
 _MOST_READS = 100
-_OPENING = b'{"modfs":{"checksum":"'
-_BODY = len(_OPENING) + 2 * DIGEST_SIZE
 
 
 class Shard(NamedTuple):
@@ -79,7 +77,7 @@ def encode(
     tensors = [types.setdefault(spec, len(types)) for spec in specs]
     document = {
         "modfs": {
-            "checksum": "0" * 2 * DIGEST_SIZE,
+            "checksum": integrity.BLANK_SEAL,
             "format": FORMAT,
             "save_id": save_id,
             "types": [[spec.kind, spec.dtype, spec.shape] for spec in types],
@@ -99,8 +97,7 @@ def encode(
             f"the index would be {len(text)} bytes, over the limit of {MAX_INDEX_SIZE}; "
             "keep bulky values in arrays"
         )
-    body = memoryview(text.encode())[_BODY:]
-    return b"".join([_OPENING, xxhash.xxh3_64_hexdigest(body).encode(), body])
+    return integrity.seal(INDEX_OPENING, text.encode())
 
 
 def _encode_shard(written: WrittenShard) -> dict[str, Any]:
@@ -147,12 +144,9 @@ class Index:
 
     def __init__(self, data: bytes, uri: str, *, verify: bool = True) -> None:
         self._uri = uri
-        intact = data.startswith(_OPENING) and (
-            data[len(_OPENING) : _BODY].decode("latin-1")
-            == xxhash.xxh3_64_hexdigest(memoryview(data)[_BODY:])
-        )
+        intact = integrity.is_sealed(INDEX_OPENING, data)
         mismatch = DataLoss("the index does not match its checksum: it is damaged or edited", uri)
-        if verify and not intact and data.startswith(_OPENING):
+        if verify and not intact and data.startswith(INDEX_OPENING):
             raise mismatch
         try:
             self._document = json.loads(data)
@@ -168,10 +162,7 @@ class Index:
         weight_map = document.get("weight_map")
         self.weight_map: dict[str, Any] = weight_map if isinstance(weight_map, dict) else {}
 
-        # One changed byte must not be able to make ours look foreign, and so go unverified.
-        self.is_ours = "modfs" in document or any(
-            SHARD_NAME.fullmatch(str(name)) for name in self.weight_map.values()
-        )
+        self.is_ours = integrity.is_our_index(document)
         if not self.is_ours:
             if not self.weight_map:
                 raise DataLoss("the index is damaged: its weight_map is missing or empty", uri)

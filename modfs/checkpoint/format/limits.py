@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from modfs.errors import DataLoss
+from modfs.files.copying import integrity
 
 MAX_INDEX_SIZE = 1 << 30
-MAX_HEADER_SIZE = 100_000_000  # The safetensors library's own limit.
+MAX_HEADER_SIZE = integrity.MAX_HEADER_SIZE
 MAX_DEPTH = 100
 MAX_TENSORS = 2_000_000
 # A pickle can hold one list in many places, and expand one element to any shape. These bound how

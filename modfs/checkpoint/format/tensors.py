@@ -9,12 +9,12 @@ from itertools import groupby
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 from modfs.dtypes import DTYPES, Array
+from modfs.files.copying import integrity
 
 Shape: TypeAlias = tuple[int, ...]
 
-CHUNK_SIZE = 1 << 20
-"""The bytes under one checksum. Part of the format; small enough to stay in a core's cache."""
-DIGEST_SIZE = 8
+CHUNK_SIZE = integrity.CHUNK_SIZE
+DIGEST_SIZE = integrity.DIGEST_SIZE
 SMALL = 64 << 10
 """Below this, copying bytes costs less than a call to a store, or handing them to a thread."""
 MAX_DIMENSIONS = 64

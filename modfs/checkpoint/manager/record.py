@@ -6,16 +6,13 @@ import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import xxhash
-
 from modfs.errors import DataLoss, Unimplemented
+from modfs.files.copying.integrity import BLANK_SEAL, RECORD_OPENING, is_sealed, seal
 from modfs.files.copying.order import RECORD_NAME
 from modfs.files.location import Location
 
 FORMAT = 1
 
-_OPENING = b'{"checksum":"'
-_BODY = len(_OPENING) + 16
 _MAX_SIZE = 64 << 20
 
 
@@ -31,21 +28,21 @@ class StepRecord(NamedTuple):
 
 def write(directory: Location, record: StepRecord) -> None:
     fields = {
+        "checksum": BLANK_SEAL,
         "format": FORMAT,
         **record._asdict(),
         # As text, because JSON has neither NaN nor infinities.
         "metric": None if record.metric is None else repr(record.metric),
         "old_metric": None if record.old_metric is None else repr(record.old_metric),
     }
-    body = b'",' + json.dumps(fields, separators=(",", ":")).encode()[1:]
-    data = _OPENING + xxhash.xxh3_64_hexdigest(body).encode() + body
+    data = seal(RECORD_OPENING, json.dumps(fields, separators=(",", ":")).encode())
     directory.child(RECORD_NAME).write_bytes(data, durable=True)
 
 
 def read(directory: Location) -> StepRecord:
     location = directory.child(RECORD_NAME)
     data = location.read_bytes(0, _MAX_SIZE)
-    if data[:_BODY] != _OPENING + xxhash.xxh3_64_hexdigest(data[_BODY:]).encode():
+    if not is_sealed(RECORD_OPENING, data):
         raise DataLoss("the step's record does not match its checksum", location.uri)
     try:
         fields = json.loads(data)

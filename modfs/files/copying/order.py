@@ -13,6 +13,8 @@ from collections.abc import Iterable
 from typing import Literal
 
 INDEX_NAME = "model.safetensors.index.json"
+SINGLE_NAME = "model.safetensors"
+"""Another tool's checkpoint of one file, which needs no index."""
 RECORD_NAME = "modfs-step.json"
 CLAIMS_NAME = ".modfs-claims"
 """The directory, beside a run's steps, in which each writer creates a numbered file."""
