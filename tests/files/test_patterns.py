@@ -1,4 +1,8 @@
+import itertools
 import os
+import random
+import re
+import sys
 
 import pytest
 
@@ -65,3 +69,72 @@ def test_links_to_directories_are_listed_and_not_entered(tmp_path):
     assert list(modfs.walk(tmp_path)) == [(str(tmp_path), ["loop"], [])]
     assert modfs.glob(tmp_path / "**") == [f"{tmp_path}/loop"]
     assert modfs.glob(tmp_path / "*/*") == [f"{tmp_path}/loop/loop"]
+
+
+def matches_by_trying_everything(levels, path):
+    parts = []
+    for number, level in enumerate(levels, 1):
+        slash = "/" * (number < len(levels))
+        wild = {"*": "[^/]*", "?": "[^/]"}
+        text = re.sub(r"\*+|\?", lambda token, wild=wild: wild.get(token[0], ".*"), level)
+        parts.append("(?:.*/)?" if level == "**" and slash else text + slash)
+    return re.fullmatch("".join(parts), path)
+
+
+def test_wildcards_miss_no_match_that_trying_every_split_finds(memory_root):
+    names = ["a", "b", "ab", "aba", "bab"]
+    paths = ["/".join(steps) for n in (1, 2, 3) for steps in itertools.product(names, repeat=n)]
+    for path in paths:
+        modfs.makedirs(f"{memory_root}/{path}")
+    rng, matched = random.Random(0), 0
+    tokens = ["a", "b", "*", "*", "**", "?"]
+    for _ in range(1500):
+        levels = [
+            "".join(rng.choices(tokens, k=rng.randint(1, 4))) for _ in range(rng.randint(1, 4))
+        ]
+        expected = sorted(p for p in paths if matches_by_trying_everything(levels, p))
+        found = modfs.glob("/".join([memory_root, *levels]))
+        assert found == [f"{memory_root}/{path}" for path in expected], levels
+        matched += bool(found)
+    assert matched > 500
+
+
+@pytest.mark.parametrize(
+    ("path", "pattern"),
+    [
+        ("0" * 200, "*0" * 60 + "*"),
+        ("0" * 200, "**0" * 60 + "**"),
+        ("0" * 200, "*[0-9]?" * 40 + "*"),
+        ("0/" * 80 + "0", "**/" * 40 + "*"),
+        ("0/" * 80 + "0", "**/0/" * 30 + "*"),
+        ("00000000/" * 60 + "0", "**/*0*0*/" * 25 + "**0*"),
+    ],
+    ids=["stars", "double stars", "sets", "levels", "levels between names", "both"],
+)
+def test_many_wildcards_do_not_try_every_split(memory_root, path, pattern):
+    # Any of these has more splits than a machine could try in years.
+    modfs.write_bytes(f"{memory_root}/{path}", b"", parents=True)
+    assert modfs.glob(f"{memory_root}/{pattern}x") == []
+    assert f"{memory_root}/{path}" in modfs.glob(f"{memory_root}/{pattern}")
+
+
+def test_a_pattern_may_be_very_long(memory_root):
+    modfs.write_bytes(f"{memory_root}/a/b", b"", parents=True)
+    for pattern in "*/" + "x/" * 20_000, "*/" * 5000, "**/x/" * 5000, "[" * 1_000_000 + "/":
+        assert modfs.glob(f"{memory_root}/{pattern}*") == []
+    detour = "a/../" * 2000
+    assert modfs.glob(f"{memory_root}/*/../{detour}a/*") == [f"{memory_root}/a/../{detour}a/b"]
+
+
+def test_a_tree_may_be_deeper_than_the_stack(tmp_path):
+    depth = sys.getrecursionlimit() + 50
+    levels = [str(tmp_path) + "/d" * number for number in range(1, depth + 1)]
+    for level in levels:
+        modfs.mkdir(level)
+    try:
+        assert modfs.glob(str(tmp_path) + "/*" * depth) == levels[-1:]
+        assert modfs.glob(f"{tmp_path}/**/d") == levels
+        assert [directory for directory, _, _ in modfs.walk(levels[0])] == levels
+    finally:
+        for level in reversed(levels):
+            modfs.rmdir(level)
