@@ -9,8 +9,9 @@ from typing import Any
 from modfs.abi import Capability, WriteMode
 from modfs.caller import warn
 from modfs.checkpoint.format.index import SINGLE_NAME
-from modfs.checkpoint.format.names import abridge, make_unique
-from modfs.checkpoint.format.selection import leaves, select, subtree, tensors_in
+from modfs.checkpoint.format.limits import MAX_HEADER_SIZE, MAX_INDEX_SIZE
+from modfs.checkpoint.format.names import Place, PlaceNames, abridge, make_unique
+from modfs.checkpoint.format.selection import leaves, places, select, subtree, tensors_in
 from modfs.checkpoint.format.tensors import OutgoingPiece, StoredTensor
 from modfs.checkpoint.frameworks.flatten import flatten
 from modfs.checkpoint.saving.pipeline import write
@@ -49,7 +50,8 @@ def convert(
         NotFound: There is no checkpoint at `src`, or it lacks one of `keys`.
         DataLoss: The source is damaged. The destination keeps what it had.
         AlreadyExists: Something is at `dst`, and `overwrite` is false.
-        InvalidArgument: `keys` are not names, or a plain file would hold no tensor.
+        InvalidArgument: `keys` are not names, a plain file would hold no tensor, or the result
+            would be past a limit.
         FailedPrecondition: The result would replace or hide other weights in that directory.
     """
     origin, destination = locate(src), locate(dst)
@@ -67,6 +69,8 @@ def convert(
         if destination.name.endswith(".safetensors"):
             _write_file(destination, skeleton, source, overwrite, progress)
         else:
+            first = {tensor: place for place, tensor in reversed(list(places(skeleton)))}
+            _check_names(first.values(), MAX_INDEX_SIZE, destination)
             state, threads = flatten(skeleton, partial(StoredContent, source)), threads_for(origin)
             write(destination, state, overwrite=overwrite, progress=progress, threads=threads)
 
@@ -76,18 +80,23 @@ def convert(
 def _write_file(
     file: Location, skeleton: Any, source: Source, overwrite: bool, progress: Progress | None
 ) -> None:
+    found = list(leaves(skeleton))
+    _check_names(
+        (place for place, leaf in found if type(leaf) is StoredTensor), MAX_HEADER_SIZE, file
+    )
     pieces: list[OutgoingPiece] = []
     seen: set[StoredTensor] = set()
     values, copies = [], []
-    for name, leaf in leaves(skeleton):
+    for place, leaf in found:
         if not isinstance(leaf, StoredTensor):
-            values.append(name)
+            values.append(place)
             continue
         # Only a model knows which of its tied names it can do without, so each gets a copy.
         if leaf in seen:
-            copies.append(name)
+            copies.append(place)
         seen.add(leaf)
-        pieces.append(OutgoingPiece(name, len(pieces), leaf.spec, StoredContent(source, leaf)))
+        content = StoredContent(source, leaf)
+        pieces.append(OutgoingPiece(str(place), len(pieces), leaf.spec, content))
     if not pieces:
         raise InvalidArgument(
             "there is no tensor to write, and safetensors holds no more", file.uri
@@ -100,12 +109,21 @@ def _write_file(
     mode = WriteMode.REPLACE if overwrite else WriteMode.CREATE
     with Meter(progress, sum(piece.spec.nbytes for piece in pieces)) as meter:
         write_shard(file, pieces, meter.advance, mode)
-    for names, what in (
+    for affected, what in (
         (values, "values that are not tensors were left out"),
         (copies, "tied tensors were written as copies"),
     ):
-        if names:
-            warn(f"{file.uri}: {what}: {abridge(names)}")
+        if affected:
+            warn(f"{file.uri}: {what}: {abridge(PlaceNames(affected))}")
+
+
+def _check_names(written: Iterable[Place], limit: int, destination: Location) -> None:
+    """Refuse names that are too long to store, before spelling them fills the memory."""
+    if (size := sum(place.length for place in written)) > limit:
+        raise InvalidArgument(
+            f"the tensors' names would take {size} bytes, over the limit of {limit}",
+            destination.uri,
+        )
 
 
 def _check_destination(file: Location, overwrite: bool) -> None:

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import click
 
 from modfs.cli.common import URI, Command, format_size, printable, progress_bar
 
+if TYPE_CHECKING:
+    from modfs.checkpoint import Summary
+
+_MAX_PADDING = 200
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 60 * 60, "d": 24 * 60 * 60}
 
 
@@ -48,29 +54,46 @@ def inspect(uri: str, as_json: bool) -> None:
     import modfs.checkpoint
 
     summary = modfs.checkpoint.inspect(uri)
-    if as_json:
-        tensors = {name: tensor._asdict() for name, tensor in summary.tensors.items()}
-        click.echo(json.dumps(summary._asdict() | {"tensors": tensors}, indent=2))
-        return
+    _echo_in_parts(_as_json(summary) if as_json else _as_table(summary))
+
+
+def _as_json(summary: Summary) -> Iterator[str]:
+    from modfs.checkpoint.format.names import PlaceNames
+
+    tensors = {name: tensor._asdict() for name, tensor in summary.tensors.items()}
+    encoder = json.JSONEncoder(
+        indent=2, default=lambda value: value.places if type(value) is PlaceNames else str(value)
+    )
+    return encoder.iterencode(summary._asdict() | {"tensors": tensors})
+
+
+def _as_table(summary: Summary) -> Iterator[str]:
+    tensors = summary.tensors.values()
     rows = [
-        (
-            printable(tensor.name),
-            tensor.dtype,
-            str(list(tensor.shape)),
-            format_size(tensor.nbytes),
-            f"  tied: {printable(', '.join(tensor.tied))}" if tensor.tied else "",
-        )
-        for tensor in summary.tensors.values()
+        (printable(t.name), t.dtype, str(list(t.shape)), format_size(t.nbytes)) for t in tensors
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        f"{name:{widths[0]}}  {dtype:{widths[1]}}  {shape:{widths[2]}}  {size:>{widths[3]}}{tied}"
-        for name, dtype, shape, size, tied in rows
-    ]
-    lines += (printable(f"skipped: {name} ({what})") for name, what in summary.skipped.items())
+    widths = [min(max(map(len, column)), _MAX_PADDING) for column in zip(*rows, strict=True)]
+    for (name, dtype, shape, size), tensor in zip(rows, tensors, strict=True):
+        yield f"{name:{widths[0]}}  {dtype:{widths[1]}}  {shape:{widths[2]}}  {size:>{widths[3]}}"
+        for number, tied in enumerate(tensor.tied):
+            yield (", " if number else "  tied: ") + printable(tied)
+        yield "\n"
+    for name, what in summary.skipped.items():
+        yield printable(f"skipped: {name} ({what})") + "\n"
     amount = _amount(len(rows), summary.nbytes)
-    lines.append(f"{amount}, in {_count(len(summary.shards), 'shard')}; format: {summary.format}")
-    click.echo("\n".join(lines))
+    yield f"{amount}, in {_count(len(summary.shards), 'shard')}; format: {summary.format}"
+
+
+def _echo_in_parts(parts: Iterable[str]) -> None:
+    """Print a text that may not fit in memory, as the names of ties may not."""
+    held, size = [], 0
+    for part in parts:
+        held.append(part)
+        size += len(part)
+        if size > 1 << 16:
+            click.echo("".join(held), nl=False)
+            held, size = [], 0
+    click.echo("".join(held))
 
 
 @checkpoint.command(cls=Command)

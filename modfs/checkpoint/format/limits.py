@@ -13,6 +13,10 @@ MAX_TENSORS = 2_000_000
 # far a torch.save file may unfold beyond its own size.
 MAX_REPEATED_VALUES = 1_000_000
 MAX_EXPANDED_SIZE = 1 << 30
+# The index holds a key once, however many tied places lie below it. `inspect` spells their names
+# at once if they take no more characters than this, in all and for each.
+MAX_SPELT_TIES = 1 << 24
+MAX_SPELT_TIE = 256
 
 
 def check_tensor_count(count: int, uri: str) -> None:

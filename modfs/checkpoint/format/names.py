@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from modfs.checkpoint.format.tensors import OutgoingPiece
 
@@ -17,6 +18,61 @@ def join(parent: str | None, key: str | int) -> str:
         else:  # Python refuses to write a very long integer in decimal.
             key = str(int(key)) if key.bit_length() <= 1024 else hex(key)
     return key if parent is None else f"{parent}/{key}"
+
+
+class Place:
+    """A place in a tree, whose name `str` spells. One long key may stand above very many."""
+
+    __slots__ = ("length", "parent", "step")
+
+    def __init__(self, parent: Place | None, key: str | int) -> None:
+        self.parent, self.step = parent, join(None, key)
+        self.length: int = len(self.step) + (parent.length + 1 if parent else 0)
+
+    def __str__(self) -> str:
+        steps = []
+        place: Place | None = self
+        while place:
+            steps.append(place.step)
+            place = place.parent
+        return "/".join(reversed(steps))
+
+
+class PlaceNames(Sequence[str]):
+    """Stands for a tuple of names that may not fit in memory, and spells each when it is read."""
+
+    def __init__(self, places: Sequence[Place]) -> None:
+        self.places = places
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self.places[index]
+        return PlaceNames(found) if isinstance(index, slice) else str(found)
+
+    def __iter__(self) -> Iterator[str]:
+        return map(str, self.places)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, tuple | PlaceNames):
+            return NotImplemented
+        return len(self) == len(other) and all(a == b for a, b in zip(self, other, strict=True))
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+    def __add__(self, other: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(self) + other
+
+    def __radd__(self, other: tuple[str, ...]) -> tuple[str, ...]:
+        return other + tuple(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (list(self),)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} names>"
 
 
 def is_unicode(text: str) -> bool:

@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from modfs.checkpoint.format.names import join
+from modfs.checkpoint.format.names import Place, join
 from modfs.checkpoint.format.tensors import StoredTensor
 from modfs.checkpoint.format.tree import RankValues, with_metadata
 from modfs.checkpoint.per_rank import PerRank
@@ -14,6 +14,35 @@ from modfs.errors import InvalidArgument, NotFound
 
 _NOTHING: Any = object()
 _MAX_SUGGESTED_FROM = 5000
+_MAX_SUGGESTED_LENGTH = 500
+
+
+class _Wanted:
+    """Names, as a tree of their steps. A walk follows it, and so never spells a place's name."""
+
+    def __init__(self) -> None:
+        self.name: str | None = None
+        self.below: dict[str, _Wanted] = {}
+
+    def add(self, name: str) -> None:
+        node = self
+        for step in name.split("/"):
+            node = node.below.setdefault(step, _Wanted())
+        node.name = name
+
+    def follow(self, key: str) -> tuple[_Wanted, list[str]]:
+        """Return what is wanted below a key, which may hold several steps, and the names passed."""
+        node, passed = self, []
+        for step in key.split("/") if self.below else [key]:
+            node = node.below.get(step, _UNWANTED)
+            if node is _UNWANTED:
+                break
+            if node.name is not None:
+                passed.append(node.name)
+        return node, passed
+
+
+_UNWANTED = _Wanted()
 
 
 def select(skeleton: Any, keys: Iterable[str], uri: str) -> Any:
@@ -21,25 +50,28 @@ def select(skeleton: Any, keys: Iterable[str], uri: str) -> Any:
 
     A list or tuple that is kept only in part becomes a dict, so that positions stay true.
     """
-    wanted = set(keys)
-    found: set[str] = set()
+    missing = set(keys)
+    root = _Wanted()
+    for key in missing:
+        root.add(key)
     seen: set[StoredTensor] = set()
-    names: list[str] = []
+    candidates: list[Place] = []
 
-    def prune(node: Any, name: str | None, inside: bool) -> Any:
+    def prune(node: Any, place: Place | None, wanted: _Wanted, inside: bool) -> Any:
         # A tensor is stored under the name of its first place, escaped if need be.
         if isinstance(node, StoredTensor) and node not in seen:
             seen.add(node)
-            name = node.name
-        if name is not None:
-            names.append(name)
-            matches = wanted.intersection(_lineage(name))
-            found.update(matches)
+            place, wanted = Place(None, node.name), root
+        if place:
+            if len(candidates) < _MAX_SUGGESTED_FROM and place.length <= _MAX_SUGGESTED_LENGTH:
+                candidates.append(place)
+            wanted, matches = wanted.follow(place.step)
+            missing.difference_update(matches)
             inside = inside or bool(matches)
         kept = {
             key: part
             for key, child in _children(node)
-            if (part := prune(child, join(name, key), inside)) is not _NOTHING
+            if (part := prune(child, Place(place, key), wanted, inside)) is not _NOTHING
         }
         if inside:
             return node
@@ -47,26 +79,28 @@ def select(skeleton: Any, keys: Iterable[str], uri: str) -> Any:
             return with_metadata(kept.items(), node._metadata)
         return kept or _NOTHING
 
-    result = prune(skeleton, None, inside=False)
-    if missing := sorted(wanted - found):
-        near = difflib.get_close_matches(missing[0], names[:_MAX_SUGGESTED_FROM], n=1)
+    result = prune(skeleton, None, root, inside=False)
+    if missing:
+        near = difflib.get_close_matches(min(missing), [str(place) for place in candidates], n=1)
         hint = f"; the nearest name is {near[0]!r}" if near else ""
-        raise NotFound(f"the checkpoint has no {', '.join(map(repr, missing))}{hint}", uri)
+        raise NotFound(f"the checkpoint has no {', '.join(map(repr, sorted(missing)))}{hint}", uri)
     return {} if result is _NOTHING else result
 
 
-def select_rank(node: Any, rank: int, size: int, uri: str, name: str | None = None) -> Any:
+def select_rank(node: Any, rank: int, size: int, uri: str, place: Place | None = None) -> Any:
     """Keep, of the values that were saved for each rank, this rank's."""
     if type(node) is RankValues:
         if len(node) != size:
+            name = str(place or "") or "the state"
             raise InvalidArgument(
-                f"{name or 'the state'!r} was saved for each of {len(node)} ranks, not "
+                f"{name!r} was saved for each of {len(node)} ranks, not "
                 f"{size}; leave it out with keys=, or load without group= to get every rank's",
                 uri,
             )
         return PerRank(node[rank])
     kept = {
-        key: select_rank(child, rank, size, uri, join(name, key)) for key, child in _children(node)
+        key: select_rank(child, rank, size, uri, Place(place, key))
+        for key, child in _children(node)
     }
     if hasattr(node, "_metadata"):
         return with_metadata(kept.items(), node._metadata)
@@ -75,15 +109,15 @@ def select_rank(node: Any, rank: int, size: int, uri: str, name: str | None = No
     return kept if isinstance(node, dict) else node
 
 
-def places(node: Any, name: str | None = None) -> Iterator[tuple[str, StoredTensor]]:
+def places(node: Any, place: Place | None = None) -> Iterator[tuple[Place, StoredTensor]]:
     """Yield each place of a skeleton that holds a tensor, in order."""
     if isinstance(node, StoredTensor):
-        yield node.name if name is None else name, node
+        yield place or Place(None, node.name), node
         return
     for key, child in _children(node):
-        yield from places(child, join(name, key))
+        yield from places(child, Place(place, key))
     if hasattr(node, "_metadata"):
-        yield from places(node._metadata, join(name, "_metadata"))
+        yield from places(node._metadata, Place(place, "_metadata"))
 
 
 def tensors_in(skeleton: Any) -> list[StoredTensor]:
@@ -95,28 +129,29 @@ def subtree(selected: Any, key: str) -> Any:
     """Make `key` the root of what `select` kept for it. A lone leaf keeps its last name."""
     found: dict[Any, Any] = {}
 
-    def search(node: Any, parent: str | None) -> None:
+    def search(node: Any, rest: str) -> None:
+        above = f"{rest}/"
         for step, child in _children(node):
-            name = join(parent, step)
-            if name == key:
+            name = join(None, step)
+            if name == rest:
                 found[None if isinstance(child, dict | list | tuple) else step] = child
-            elif name.startswith(f"{key}/"):  # One key of a flat dict holds several steps.
-                found[name.removeprefix(f"{key}/")] = child
-            elif key.startswith(f"{name}/"):
-                search(child, name)
+            elif name.startswith(above):  # One key of a flat dict holds several steps.
+                found[name.removeprefix(above)] = child
+            elif rest.startswith(f"{name}/"):
+                search(child, rest[len(name) + 1 :])
 
-    search(selected, None)
+    search(selected, key)
     if None in found and len(found) == 1:
         return found[None]
     return found if found and None not in found else selected
 
 
-def leaves(node: Any, name: str | None = None) -> Iterator[tuple[str, Any]]:
-    """Yield each tensor and plain value of a skeleton, by the name of its place."""
+def leaves(node: Any, place: Place | None = None) -> Iterator[tuple[Place, Any]]:
+    """Yield each tensor and plain value of a skeleton, with its place."""
     if not isinstance(node, dict | list | tuple):
-        yield "tensor" if name is None else name, node
+        yield place or Place(None, "tensor"), node
     for key, child in _children(node):
-        yield from leaves(child, join(name, key))
+        yield from leaves(child, Place(place, key))
 
 
 def _children(node: Any) -> Iterable[tuple[Any, Any]]:
@@ -125,11 +160,3 @@ def _children(node: Any) -> Iterable[tuple[Any, Any]]:
     if type(node) is PerRank:
         return [("value", node.value)]
     return enumerate(node) if isinstance(node, list | tuple) else ()
-
-
-def _lineage(name: str) -> Iterator[str]:
-    """Yield `a/b/c`, `a/b` and `a`. One key may hold several of these steps."""
-    separator = "/"
-    while separator:
-        yield name
-        name, separator, _ = name.rpartition("/")

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from modfs.checkpoint.format.limits import MAX_SPELT_TIE, MAX_SPELT_TIES
+from modfs.checkpoint.format.names import Place, PlaceNames
 from modfs.checkpoint.format.selection import places, select, select_rank, tensors_in
 from modfs.checkpoint.format.tensors import JAX_KEY_PREFIX, StoredTensor
 from modfs.checkpoint.format.tree import fill
@@ -33,7 +35,11 @@ class TensorInfo(NamedTuple):
     kind: str
     """What it loads as, such as `numpy` or `torch`."""
     tied: tuple[str, ...]
-    """The other places in the tree that hold it."""
+    """The other places in the tree that hold it.
+
+    Where a checkpoint's ties have many megabytes of very long names, this is a sequence that spells
+    each as it is read. It equals the tuple, and is pickled as one.
+    """
 
 
 class Summary(NamedTuple):
@@ -180,17 +186,29 @@ def inspect(uri: URILike, *, verify: bool = True) -> Summary:
     def summarize(source: Source) -> Summary:
         if verify:
             source.prepare(source.tensors)
-        names: dict[StoredTensor, list[str]] = {}
-        for name, tensor in places(source.skeleton):
-            names.setdefault(tensor, []).append(name)
-        tensors = {}
-        for tensor, (_, *tied) in names.items():
+        ties, tensors = _ties(source.skeleton), {}
+        for tensor, tied in ties.items():
             kind, dtype, shape, nbytes = tensor.spec
-            tensors[tensor.name] = TensorInfo(tensor.name, dtype, shape, nbytes, kind, tuple(tied))
-        size, skipped = _nbytes(names), dict(source.skipped)
+            tensors[tensor.name] = TensorInfo(tensor.name, dtype, shape, nbytes, kind, tied)
+        size, skipped = _nbytes(ties), dict(source.skipped)
         return Summary(source.format, source.save_id, tensors, source.files, size, skipped)
 
     return with_source(locate(uri), summarize, verify=verify, warns=False)
+
+
+def _ties(skeleton: Any) -> dict[StoredTensor, tuple[str, ...]]:
+    """Return each tensor, with the names of its places after the first."""
+    ties: dict[StoredTensor, list[Place]] = {}
+    room = MAX_SPELT_TIES
+    for place, tensor in places(skeleton):
+        if tensor in ties:
+            ties[tensor].append(place)
+            room += MAX_SPELT_TIE - place.length
+        else:
+            ties[tensor] = []
+    if room >= 0:
+        return {tensor: tuple(map(str, tied)) for tensor, tied in ties.items()}
+    return {t: cast("tuple[str, ...]", PlaceNames(tied) or ()) for t, tied in ties.items()}
 
 
 def verify(uri: URILike, *, progress: Progress | None = None) -> Verification:

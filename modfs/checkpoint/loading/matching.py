@@ -247,4 +247,5 @@ def _label(kind: str, dtype: str, shape: Shape) -> str:
 
 
 def _place(path: Path) -> str:
-    return "state" + "".join(f"[{key!r:.200}]" for key in path)
+    keys = (key[:200] if type(key) is str else key for key in path)
+    return "state" + "".join(f"[{key!r:.200}]" for key in keys)

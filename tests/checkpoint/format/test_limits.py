@@ -30,6 +30,7 @@ def test_the_manual_states_each_limit():
     assert f"| {limits.MAX_HEADER_SIZE:,} bytes |" in manual
     assert f"| {limits.MAX_TENSORS:,} |" in manual
     assert f"| {limits.MAX_DEPTH} levels |" in manual
+    assert f"{limits.MAX_SPELT_TIES:,} characters, plus {limits.MAX_SPELT_TIE} for each" in manual
 
 
 def test_the_most_tensors_that_save_also_load_and_one_more_is_refused(memory_root, monkeypatch):
