@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse
 from typing import Any
 
 from modfs.checkpoint.format.tensors import OutgoingPiece
@@ -87,7 +88,8 @@ def is_unicode(text: str) -> bool:
 def make_unique(pieces: Sequence[OutgoingPiece]) -> None:
     """Escape the keys that collide with an earlier one or that safetensors rejects."""
     taken = {piece.key for piece in pieces}
-    if len(taken) == len(pieces) and RESERVED not in taken and is_unicode("".join(taken)):
+    unusual = filterfalse(str.isascii, taken)
+    if len(taken) == len(pieces) and RESERVED not in taken and all(map(is_unicode, unusual)):
         return
     suffixes = {RESERVED: 0}
     for piece in pieces:

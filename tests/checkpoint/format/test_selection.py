@@ -7,6 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 
 import modfs
 from modfs import checkpoint
@@ -92,6 +93,12 @@ def test_convert_refuses_names_past_a_limit_before_it_spells_them(tmp_path, dest
             checkpoint.convert, tmp_path / "source", tmp_path / destination, keys=[key, "x"]
         )
     assert modfs.listdir(tmp_path) == ["source"]
+
+
+def test_the_names_in_a_torch_save_file_are_held_once(tmp_path):
+    torch.save({"k" * 50_000: [torch.ones(1) for _ in range(120)]}, tmp_path / "small.pt")
+    checkpoint.inspect(tmp_path / "small.pt")  # Its imports are not to be counted.
+    assert len(in_little_memory(checkpoint.inspect, tmp_path / "small.pt").tensors) == 120
 
 
 @pytest.mark.parametrize("as_json", [False, True])
