@@ -569,7 +569,9 @@ class FileSystem(ABC):
             except NotFound:
                 if path == "/":
                     raise
-                self.create_dirs(_uri.parent(path), durable)
+                # From the top down, so that each of these calls finds its own parent there.
+                for parent in reversed(_missing_parents(self, path)):
+                    self.create_dirs(parent, durable)
                 self.create_dir(path)
         except AlreadyExists:
             if not self.stat(path).is_dir:
@@ -612,20 +614,26 @@ class FileSystem(ABC):
         """
         failures: list[tuple[Error, bool]] = []
 
-        def delete(path: str, is_dir: bool) -> None:
-            try:
-                if not is_dir:
-                    self.delete_file(path)
-                    return
-                for entry in list(self.list_dir(path)):
-                    if _uri.is_name(entry.name):
-                        delete(_uri.join(path, entry.name), entry.is_dir and not entry.is_link)
-                if path != "/":
-                    self.delete_dir(path)
-            except NotFound:
-                pass
-            except Error as error:
-                failures.append((error, is_dir))
+        def delete(top: str, is_dir: bool) -> None:
+            pending = [(top, is_dir, False)]
+            while pending:
+                path, is_dir, is_emptied = pending.pop()
+                try:
+                    if not is_dir:
+                        self.delete_file(path)
+                    elif not is_emptied:
+                        entries = [e for e in self.list_dir(path) if _uri.is_name(e.name)]
+                        pending.append((path, True, True))
+                        pending += [
+                            (_uri.join(path, e.name), e.is_dir and not e.is_link, False)
+                            for e in reversed(entries)
+                        ]
+                    elif path != "/":
+                        self.delete_dir(path)
+                except NotFound:
+                    pass
+                except Error as error:
+                    failures.append((error, is_dir))
 
         is_dir = self.stat(path).is_dir
         delete(path, is_dir)
@@ -683,3 +691,18 @@ class FileSystem(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release connections. Called once, when no file of this instance is open any more."""
+
+
+def _missing_parents(fs: FileSystem, path: str) -> list[str]:
+    """Return the parent of `path`, and those above it for as long as they are missing too."""
+    parents = [_uri.parent(path)]
+    while parents[-1] != "/":
+        above = _uri.parent(parents[-1])
+        try:
+            fs.stat(above)
+            break
+        except NotFound:
+            parents.append(above)
+        except Error:
+            break  # It need not be ours to look at. If it is in the way, `create_dir` will say so.
+    return parents

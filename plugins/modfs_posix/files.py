@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 
 from modfs.abi import RandomAccessFile, WritableFile, WriteMode, WriteOptions
 from modfs.errors import FailedPrecondition
-from modfs_posix import system, versions
+from modfs_posix import ancestors, system, versions
 from modfs_posix.system import MAX_TRANSFER, os_error, translated
 
 # Of fixed length, so that a name of the greatest length can be staged too.
@@ -208,6 +208,8 @@ class StagedWriter(_DescriptorWriter):
             if self._options.durable:
                 system.sync_file(self._fd)
             self._close()  # A network mount may report a full disk only now.
+            if self._options.durable:
+                ancestors.sync_way_to(os.path.dirname(self._path))
             self._publish()
             if self._options.durable:
                 system.sync_path(os.path.dirname(self._path))
@@ -303,6 +305,7 @@ class Appender(_DescriptorWriter):
         with self._errors:
             system.sync_file(self._fd)
             if not self._name_is_durable:
+                ancestors.sync_way_to(os.path.dirname(self._path))
                 system.sync_path(os.path.dirname(self._path))
                 self._name_is_durable = True
 

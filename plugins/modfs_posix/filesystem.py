@@ -22,7 +22,7 @@ from modfs.abi import (
     copy_rest,
 )
 from modfs.errors import Changed, InvalidArgument, NotADirectory, from_os_error
-from modfs_posix import system, versions
+from modfs_posix import ancestors, system, trees, versions
 from modfs_posix.files import (
     Appender,
     ConditionalWriter,
@@ -217,7 +217,7 @@ class PosixFileSystem(FileSystem):
 
     def _rename(self, source_path: str, path: str, durable: bool) -> None:
         if durable:
-            system.sync_path(source_path)
+            (trees.sync_tree if os.path.isdir(source_path) else system.sync_path)(source_path)
         try:
             os.rename(source_path, path)
         except OSError as error:
@@ -227,8 +227,12 @@ class PosixFileSystem(FileSystem):
             across.errno = errno.EXDEV
             raise across from error
         if durable:
-            for directory in {os.path.dirname(path), os.path.dirname(source_path)}:
-                system.sync_path(directory)
+            # The new name first: were the old one's end synced before it, both could be lost.
+            new, old = os.path.dirname(path), os.path.dirname(source_path)
+            ancestors.sync_way_to(new)
+            system.sync_path(new)
+            if old != new:
+                system.sync_path(old)
 
     def create_dir(self, path: str) -> None:
         with self._errors(path):
@@ -236,26 +240,17 @@ class PosixFileSystem(FileSystem):
 
     def create_dirs(self, path: str, durable: bool) -> None:
         with self._errors(path):
-            self._make_dirs(path.rstrip("/") or "/", durable)
-
-    def _make_dirs(self, path: str, durable: bool) -> None:
-        parent = os.path.dirname(path)
-        if not os.path.exists(parent):
-            self._make_dirs(parent, durable)
-        try:
-            os.mkdir(_unreserved(path))
-        except OSError as error:
-            if not os.path.isdir(path):
-                if error.errno == errno.EEXIST:
-                    raise NotADirectory(f"{path} is not a directory") from error
-                raise
-            # Whoever made it may not have synced it, but its parent need not be ours to read.
-            if durable:
-                with suppress(PermissionError):
-                    system.sync_path(parent)
-        else:
-            if durable:
-                system.sync_path(parent)
+            missing = [path.rstrip("/") or "/"]
+            while not _is_taken(parent := os.path.dirname(missing[-1])):
+                missing.append(parent)
+            for directory in reversed(missing):
+                is_ours = _make_dir(directory)
+                if durable and is_ours:
+                    if directory == missing[-1]:
+                        ancestors.sync_way_to(parent)
+                    ancestors.sync_name(directory)
+                elif durable:
+                    ancestors.sync_way_to(directory)
 
     def delete_file(self, path: str) -> None:
         with self._errors(path):
@@ -288,11 +283,10 @@ class PosixFileSystem(FileSystem):
             name = path.rstrip("/") or "/"
             if os.path.basename(name) in (".", ".."):
                 raise InvalidArgument("name the directory itself to delete it, not '.' or '..'")
-            left = system.remove_tree(name)
+            left = trees.remove_tree(name)
         if left:
-            directories = sum(is_dir for is_dir, _ in left.values())
-            where, (_, cause) = next(iter(left.items()))
-            first = from_os_error(cause, where)
+            directories = sum(failure.is_dir for failure in left)
+            first = from_os_error(left[0].error, left[0].path)
             raise self.partly_deleted(path, len(left) - directories, directories, first)
 
     def sweep(self, path: str, min_age: float, dry_run: bool) -> Iterator[Entry]:
@@ -305,8 +299,33 @@ class PosixFileSystem(FileSystem):
                             os.unlink(os.path.join(path, name))
                         yield Entry(name, is_dir=False, stat=file_stat(result))
 
+    def flush_caches(self) -> None:
+        ancestors.forget()
+
     def _errors(self, path: str) -> translated:
         return translated(self.uri(path))
+
+
+def _is_taken(path: str) -> bool:
+    """Whether a path leads somewhere. One that is too long raises, before anything is made."""
+    try:
+        os.stat(path or ".")
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def _make_dir(path: str) -> bool:
+    """Make a directory, or return False if it is there."""
+    try:
+        os.mkdir(_unreserved(path))
+    except OSError as error:
+        if os.path.isdir(path):
+            return False
+        if error.errno == errno.EEXIST:
+            raise NotADirectory(f"{path} is not a directory") from error
+        raise
+    return True
 
 
 def _is_unused(path: str) -> bool:

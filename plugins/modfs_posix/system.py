@@ -100,9 +100,9 @@ def sync_file(fd: int) -> None:
     os.fsync(fd)
 
 
-def sync_path(path: str) -> None:
+def sync_path(path: str, dir_fd: int | None = None) -> None:
     """Make a file durable, or the names in a directory: until then, power loss undoes a rename."""
-    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK, dir_fd=dir_fd)
     try:
         sync_file(fd)
     except OSError as error:
@@ -148,26 +148,6 @@ def _rename_noreplace(source: str, path: str) -> None:
             "exclusively; use mode 'w'"
         )
     raise os_error(number)
-
-
-def remove_tree(path: str) -> dict[str, tuple[bool, OSError]]:
-    """Delete all that can be. For each path left, return whether it is a directory, and why."""
-    import shutil
-
-    left: dict[str, tuple[bool, OSError]] = {}
-
-    def note(call: object, name: str, error: BaseException) -> None:
-        if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
-            left.setdefault(name, (call is not os.unlink, error))
-
-    # shutil works on descriptors, so it does not follow a link that is swapped in meanwhile.
-    if not stat.S_ISDIR(os.lstat(path).st_mode):
-        os.unlink(path)
-    elif sys.version_info >= (3, 12):
-        shutil.rmtree(path, onexc=note)
-    else:
-        shutil.rmtree(path, onerror=lambda call, name, info: note(call, name, info[1]))
-    return left
 
 
 @functools.cache

@@ -106,8 +106,8 @@ class Bridge(FileSystem):
     def stat(self, path: str) -> FileStat:
         if stat := self._stat_if_any(path):
             return stat
-        if path != "/" and not self._flat:
-            self._require_dir(_parent(path), path)
+        if path != "/" and not self._flat and self._is_below_file(path):
+            raise NotADirectory("not a directory", self.uri(path))
         raise NotFound("no such file or directory", self.uri(path))
 
     def list_dir(self, path: str) -> list[Entry]:
@@ -186,6 +186,19 @@ class Bridge(FileSystem):
         with suppress(NotFound), self.at(path) as name:
             return self.describe(path, self.fs.info(name))
         return None
+
+    def _is_below_file(self, path: str) -> bool:
+        """Whether the nearest name above `path` that exists is a file's."""
+        names = path.rstrip("/").split("/")
+        nearest, present, absent = None, 0, len(names)
+        depth = absent - 1  # Most often that is its parent. If not, halve the range.
+        while present < depth:
+            if stat := self._stat_if_any("/".join(names[:depth]) or "/"):
+                nearest, present = stat, depth
+            else:
+                absent = depth
+            depth = (present + absent) // 2
+        return nearest is not None and not nearest.is_dir
 
     def _require_dir(self, directory: str, path: str) -> None:
         try:

@@ -68,7 +68,7 @@ class LocalBridge(Bridge):
         with self.at(path) as name:
             self._refuse_stream(name)
             if self.fs.auto_mkdir:
-                self.fs.makedirs(os.path.dirname(name), exist_ok=True)
+                self._disk.create_dirs(os.path.dirname(name), durable=False)
         return self._disk.open_write(path, options)
 
     def create_dir(self, path: str) -> None:
@@ -76,10 +76,7 @@ class LocalBridge(Bridge):
             self.fs.mkdir(name, create_parents=False)
 
     def create_dirs(self, path: str, durable: bool) -> None:
-        if durable:
-            self._disk.create_dirs(path, durable)
-        else:
-            super().create_dirs(path, durable)
+        self._disk.create_dirs(path, durable)
 
     def delete_file(self, path: str) -> None:
         with self.at(path) as name:
@@ -101,6 +98,9 @@ class LocalBridge(Bridge):
 
     def sweep(self, path: str, min_age: float, dry_run: bool) -> Iterable[Entry]:
         return list(self._disk.sweep(path, min_age, dry_run))
+
+    def flush_caches(self) -> None:
+        self._disk.flush_caches()
 
     def _refuse_stream(self, name: str) -> None:
         """Refuse a device or a pipe, whose opening may wait for its other end."""

@@ -72,6 +72,7 @@ def test_pipe_is_written_in_place_and_not_read(tmp_path):
 
 
 def test_durable_write_syncs_new_directories_the_file_and_then_its_name(tmp_path, monkeypatch):
+    modfs.makedirs(tmp_path, durable=True)
     path, synced = tmp_path / "a/b/f", []
     monkeypatch.setattr(os, "fsync", lambda fd: synced.append((os.fstat(fd).st_ino, path.exists())))
     modfs.write_bytes(path, b"x", parents=True, durable=True)
