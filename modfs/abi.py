@@ -272,8 +272,8 @@ class FileSystem(ABC):
     abi_revision: ClassVar[int] = 1
     """Write the literal `2` to be given `if_version`, `delete_version` and `sync_dir`.
 
-    A subclass that overrides a public method is back at 1, unless it says 2 itself. At 1 a class
-    lacks `CONDITIONAL_WRITE`, whatever its `capabilities` say.
+    A subclass that overrides a public method or drops a capability is back at 1, unless it says 2
+    itself. At 1 a class lacks `CONDITIONAL_WRITE`, whatever its `capabilities` say.
     """
     capabilities: Capability = Capability(0)
     """An instance may narrow its class's."""
@@ -545,7 +545,7 @@ class FileSystem(ABC):
         Args:
             source_path: The directory.
             path: Its new name, which is not inside it.
-            durable: Once this returns, the new name survives a power loss.
+            durable: Once this returns, the new name and all below it survive a power loss.
 
         Raises:
             Unimplemented: The store cannot, which is the default. Then `modfs.move` copies it.
@@ -557,8 +557,8 @@ class FileSystem(ABC):
 
         Args:
             path: The directory.
-            durable: Once this returns, they survive a power loss. If those that `create_dir` makes
-                do not, override this method.
+            durable: Once this returns, the whole path survives a power loss, whoever made it. If
+                what `create_dir` makes does not, override this method.
 
         Raises:
             NotADirectory: A file has that name.

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable
+from typing import Any
 
 from modfs.abi import Capability, FileSystem
 
@@ -16,13 +17,14 @@ _log = logging.getLogger("modfs")
 
 
 def is_revised(subject: FileSystem | type[FileSystem]) -> bool:
-    """Whether some class says `abi_revision = 2`, and nothing below it overrides its methods."""
+    """Whether some class says `abi_revision = 2`, and nothing below it changes how it works."""
     cls = subject if isinstance(subject, type) else type(subject)
     below = [] if subject is cls else list(vars(subject))
     for base in cls.__mro__:
         if "abi_revision" in vars(base):
-            revision: int = vars(base)["abi_revision"]
-            return revision >= 2 and (base is cls or not _overrides(below, base))
+            revision = vars(base)["abi_revision"]
+            is_later = isinstance(revision, int) and revision >= 2
+            return is_later and (base is cls or not _departs(subject, below, base))
         below += vars(base)
     return False
 
@@ -48,6 +50,10 @@ def narrow(fs: FileSystem) -> None:
         )
 
 
-def _overrides(names: Iterable[str], base: type) -> bool:
-    methods = (name for name in names if name[0] != "_" or name == "__getattribute__")
-    return any(name != "Options" and callable(getattr(base, name, None)) for name in methods)
+def _departs(subject: FileSystem | type[FileSystem], names: Iterable[str], base: Any) -> bool:
+    """Whether `subject`, which adds these names to `base`, may not behave as that does."""
+    # Whoever takes a capability away knows of a weakness, which may well defeat a condition too.
+    if base.capabilities & ~subject.capabilities:
+        return True
+    public = {name for name in names if name[0] != "_" or name == "__getattribute__"} - {"Options"}
+    return any(callable(getattr(base, name, None)) for name in public)

@@ -50,8 +50,6 @@ def find_defect(cls: Any) -> str | None:
         return f"{name}.Options is not a dataclass"
     if not isinstance(cls.capabilities, Capability):
         return f"{name}.capabilities is not a modfs.abi.Capability"
-    if type(cls.abi_revision) is not int:
-        return f"{name}.abi_revision is {cls.abi_revision!r}, and must be a whole number"
     for capability in usable_capabilities(cls):
         methods = _METHODS.get(capability, ())
         if missing := [m for m in methods if getattr(cls, m) is getattr(FileSystem, m)]:
