@@ -12,6 +12,7 @@ from modfs.errors import Changed, Error, NotFound, PermissionDenied, Unavailable
 from modfs.threads import map_in_threads
 from modfs_gcs import crc32c
 from modfs_gcs.client.api import (
+    ABSENT,
     JSON_HEADERS,
     Bucket,
     Condition,
@@ -180,6 +181,11 @@ class CompositeWriter(WritableFile):
         except Changed as error:
             raise bucket.missed(key, self._condition) from error
         except NotFound as error:
+            # A join that landed took its parts with it, and a later writer hides that it did.
+            if self._condition is not None:
+                found = bucket.find(key)
+                if (found.generation if found else ABSENT) != self._condition:
+                    raise bucket.missed(key, self._condition) from error
             message = "a part was deleted before the upload ended: write the file again"
             raise Unavailable(message, bucket.uri(key)) from error
 
