@@ -4,7 +4,7 @@ import re
 
 import modfs
 from modfs.abi import FileSystem
-from tests.conformance.broken import listing, naming, reading, sharing, sound, writing
+from tests.conformance.broken import conditions, listing, naming, reading, sharing, sound, writing
 
 
 def scheme_of(cls):
@@ -23,7 +23,7 @@ def _filesystems(*modules):
 
 
 SOUND = _filesystems(sound)
-BROKEN = _filesystems(writing, reading, listing, naming, sharing)
+BROKEN = _filesystems(writing, reading, listing, naming, sharing, conditions)
 
 
 @modfs.hookimpl

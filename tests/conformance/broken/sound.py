@@ -81,6 +81,14 @@ class Flat(Seams, MemoryFileSystem):
             yield from page
 
 
+class ConditionalDisk(Disk):
+    abi_revision = 2
+
+
+class ConditionalFlat(Flat):
+    abi_revision = 2
+
+
 class ReadOnly(Disk):
     capabilities = Capability.MEMORY_MAP | Capability.CROSS_PROCESS | Capability.FORK_SAFE
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
 
 import modfs
@@ -15,6 +16,7 @@ from modfs.errors import AlreadyExists
 
 _T = TypeVar("_T")
 
+RACERS = 3
 MEETING_TIMEOUT = 1.0
 """Racers wait no longer for one another, since a store may admit one writer at a time."""
 
@@ -29,6 +31,15 @@ def at_once(count: int, function: Callable[[int], _T]) -> list[_T]:
 
     with ThreadPoolExecutor(count) as pool:
         return list(pool.map(run, range(count)))
+
+
+def meet_at(place: Path, racer: int, timeout: float) -> None:
+    """Wait until each of the racing processes has come to this local directory."""
+    place.mkdir(exist_ok=True)
+    (place / str(racer)).touch()
+    deadline = time.monotonic() + timeout
+    while len(list(place.iterdir())) < RACERS and time.monotonic() < deadline:
+        time.sleep(0.0002)
 
 
 def watched(action: Callable[[], object], look: Callable[[], object]) -> None:

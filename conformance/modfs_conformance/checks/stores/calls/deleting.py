@@ -6,6 +6,7 @@ import pytest
 
 import modfs
 from modfs.errors import DirectoryNotEmpty, NotFound
+from modfs.files.location import locate
 from modfs_conformance.checks.stores._content import NEW, files_below, plant, refused
 
 safety = pytest.mark.modfs_safety
@@ -87,3 +88,11 @@ def test_deleting_a_copy_spares_the_original(root: str) -> None:
     modfs.copy(f"{root}/original", f"{root}/copy")
     modfs.remove(f"{root}/copy")
     assert files_below(root) == files
+
+
+def test_syncing_a_directory_changes_nothing(root: str) -> None:
+    """`sync_dir` succeeds after a deletion, and leaves the directory as it is."""
+    plant(root, "kept", "removed")
+    modfs.remove(f"{root}/removed")
+    locate(root).sync_dir()
+    assert files_below(root) == {"kept": b"kept"}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import time
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -14,13 +13,13 @@ import modfs
 from modfs import Capability
 from modfs.errors import Changed, FailedPrecondition
 from modfs_conformance.checks.stores._content import noise
-from modfs_conformance.checks.stores._racing import MEETING_TIMEOUT, try_to_create
+from modfs_conformance.checks.stores._racing import MEETING_TIMEOUT, RACERS, meet_at, try_to_create
 from modfs_conformance.checks.stores._trees import LONG, digest, files_in, write_files
 from modfs_conformance.children import Child, die, elsewhere
 from modfs_conformance.declare import lacks, needs
 
 OLD, NEW = b"old", b"new and longer"
-RACERS, RACES = 3, 8
+RACES = 8
 
 
 def _read_then_change(root: str) -> dict[str, bytes | str]:
@@ -49,22 +48,14 @@ def test_processes_see_each_others_commits(root: str) -> None:
     assert files_in(root) == {"added": NEW, "replaced": NEW}
 
 
-def _meet(place: Path, racer: int, timeout: float) -> None:
-    place.mkdir(exist_ok=True)
-    (place / str(racer)).touch()
-    deadline = time.monotonic() + timeout
-    while len(list(place.iterdir())) < RACERS and time.monotonic() < deadline:
-        time.sleep(0.0002)
-
-
 def _race_to_create(root: str, scratch: Path, racer: int) -> list[bool]:
     modfs.listdir(root)  # Connect before the start.
-    _meet(scratch / "start", racer, timeout=20)
+    meet_at(scratch / "start", racer, timeout=20)
     return [
         try_to_create(
             f"{root}/{race}",
             b"%d" % racer,
-            partial(_meet, scratch / str(race), racer, MEETING_TIMEOUT),
+            partial(meet_at, scratch / str(race), racer, MEETING_TIMEOUT),
         )
         for race in range(RACES)
     ]
