@@ -1,7 +1,7 @@
 """Changing exactly what was seen: the writes and deletions of those who may have a rival.
 
-Each takes the `Entry` that the caller saw, with its stat, and raises `Changed` if the name holds
-something else by now. A store or a mount that cannot hold to the condition goes without it.
+Each takes the `Entry` that the caller saw, with its stat, and raises one of `MISSES` if the name
+holds something else by now. A store or a mount that cannot hold to the condition goes without it.
 """
 
 from __future__ import annotations
@@ -11,6 +11,8 @@ from contextlib import suppress
 from modfs.abi import Capability, Entry, WriteMode, WriteOptions
 from modfs.errors import AlreadyExists, Changed, FailedPrecondition, NotFound, Unimplemented
 from modfs.files.location import Location
+
+MISSES = AlreadyExists, Changed
 
 
 def with_stat(directory: Location, entry: Entry) -> Entry:
@@ -31,15 +33,16 @@ def options_for(location: Location, seen: Entry | None) -> WriteOptions:
     return _regardless(location, seen)
 
 
-def replace(location: Location, seen: Entry | None, data: bytes) -> None:
-    """Durably write a small file in place of what was seen. None means that nothing was there."""
+def replace(location: Location, seen: Entry | None, data: bytes, *, strictly: bool = False) -> None:
+    """Durably write a small file in place of what was seen. None means that nothing was there.
+
+    With `strictly`, a mount that turns out unable to hold to the condition is `Unimplemented`.
+    """
     options = options_for(location, seen)
     try:
         _write(location, data, options)
-    except AlreadyExists as error:
-        raise Changed("another writer has created the file", location.uri) from error
     except Unimplemented:
-        if options.mode is WriteMode.REPLACE and options.if_version is None:
+        if strictly or (options.mode is WriteMode.REPLACE and options.if_version is None):
             raise
         _write(location, data, _regardless(location, seen))
 
@@ -50,7 +53,8 @@ def delete(location: Location, seen: Entry) -> None:
     with suppress(NotFound):
         if version is not None and location.has(Capability.CONDITIONAL_WRITE):
             with suppress(Unimplemented):
-                return location.delete_version(version)
+                location.delete_version(version)
+                return
         location.delete_file()
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from modfs.checkpoint.format import boxes, diagnosis
@@ -22,7 +23,6 @@ from modfs.checkpoint.format.tensors import (
 )
 from modfs.checkpoint.format.tree import decode
 from modfs.errors import (
-    Changed,
     DataLoss,
     Error,
     InvalidArgument,
@@ -34,11 +34,10 @@ from modfs.files.copying import integrity, order
 from modfs.files.copying.integrity import INDEX_OPENING
 from modfs.files.copying.order import SHARD_NAME
 from modfs.files.location import Location
+from modfs.files.rereading import read_settled
 
 FORMAT = integrity.INDEX_FORMAT
 SINGLE_NAME = order.SINGLE_NAME
-
-_MOST_READS = 100
 
 
 class Shard(NamedTuple):
@@ -58,6 +57,18 @@ class WrittenShard(NamedTuple):
     digests: bytes
 
 
+class Stamp(NamedTuple):
+    """Under which claim a manager saved a step."""
+
+    epoch: int
+    token: str
+    step: int
+    metric: str | None
+    """For when the step's record is another save's."""
+    keeps_all: bool
+    """Whether the manager deletes no good step."""
+
+
 class Contents(NamedTuple):
     save_id: str
     shards: list[Shard]
@@ -71,6 +82,7 @@ def encode(
     specs: Sequence[StoredSpec],
     shards: Sequence[WrittenShard],
     split_names: Mapping[int, str] | None = None,
+    stamp: Stamp | None = None,
 ) -> bytes:
     """Return an index. `specs` has each tensor's, and `split_names` names those held as boxes."""
     types: dict[StoredSpec, int] = {}
@@ -80,6 +92,7 @@ def encode(
             "checksum": integrity.BLANK_SEAL,
             "format": FORMAT,
             "save_id": save_id,
+            **({"stamp": stamp._asdict()} if stamp else {}),
             "types": [[spec.kind, spec.dtype, spec.shape] for spec in types],
             "tensors": tensors,
             "split_names": split_names or {},
@@ -120,14 +133,8 @@ def _encode_shard(written: WrittenShard) -> dict[str, Any]:
 
 def read(location: Location) -> bytes | None:
     """Return the bytes of an index as they are now, or None if there is none."""
-    for _ in range(_MOST_READS - 1):
-        with suppress(Changed):  # A plugin's own `read_bytes` need not start again.
-            return _read_once(location)
-    return _read_once(location)
 
-
-def _read_once(location: Location) -> bytes | None:
-    try:
+    def read_once() -> bytes:
         data = location.read_bytes(0, CHUNK_SIZE)
         if len(data) < CHUNK_SIZE:
             return data
@@ -135,6 +142,9 @@ def _read_once(location: Location) -> bytes | None:
             message = f"the index has {size} bytes, over the limit of {MAX_INDEX_SIZE}"
             raise DataLoss(message, location.uri)
         return location.read_bytes(0, MAX_INDEX_SIZE)
+
+    try:
+        return read_settled(read_once, partial(integrity.is_sealed, INDEX_OPENING), location.uri)
     except (NotFound, NotADirectory):
         return None
 
@@ -185,6 +195,15 @@ class Index:
     def save_id(self) -> str:
         with self._parsing():
             return str(self._document["modfs"]["save_id"])
+
+    @property
+    def stamp(self) -> Stamp | None:
+        with self._parsing():
+            if (fields := self._document["modfs"].get("stamp")) is None:
+                return None
+            epoch, token, step, metric, keeps_all = (fields[name] for name in Stamp._fields)
+            metric = metric and repr(float(metric))
+            return Stamp(int(epoch), str(token), int(step), metric, bool(keeps_all))
 
     def shards(self) -> list[Shard]:
         with self._parsing():

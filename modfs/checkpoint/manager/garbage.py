@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from modfs.caller import warn
-from modfs.checkpoint.saving.commit import MIN_AGE, collect_garbage
+from modfs.checkpoint.saving.leftovers import MIN_AGE, collect_garbage
 from modfs.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound, Unimplemented
 from modfs.files.copying.order import INDEX_NAME, STEP_NAME, committed_ids
 from modfs.files.location import Location, locate

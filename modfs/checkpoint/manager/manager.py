@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import logging
 import os
-from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from types import TracebackType
@@ -15,10 +13,13 @@ from modfs.checkpoint.frameworks.flatten import FlatState
 from modfs.checkpoint.frameworks.lookup import team_for
 from modfs.checkpoint.loading.calls import load, verify
 from modfs.checkpoint.loading.restore import restore
-from modfs.checkpoint.manager.record import StepRecord
+from modfs.checkpoint.manager.claims import Fence
+from modfs.checkpoint.manager.resuming import RunReader
 from modfs.checkpoint.manager.retention import Retention, whole_number
 from modfs.checkpoint.manager.sigterm import SigtermWatch
-from modfs.checkpoint.manager.steps import Status, Step, Steps
+from modfs.checkpoint.manager.steps import Status, Step
+from modfs.checkpoint.manager.survey import Survey
+from modfs.checkpoint.manager.writing import RunWriter
 from modfs.checkpoint.protocols.team import Team
 from modfs.checkpoint.saving.calls import stage_then
 from modfs.checkpoint.saving.pipeline import take, write
@@ -28,14 +29,13 @@ from modfs.files.location import locate
 from modfs.files.progress import Progress
 from modfs.uri import URILike
 
-_log = logging.getLogger("modfs.checkpoint")
-
 
 class Manager:
     """A run's checkpoints, one for each step. Use it from one thread, and close it.
 
     A step stays if any `keep_` option keeps it. Given none of them, all stay. If a background save
-    fails, the next call raises its error instead of doing its work.
+    fails, the next call raises its error instead of doing its work. The first save claims the run,
+    after which the saves of any other process that had it are refused.
 
     Args:
         uri: The run's directory. Step `n` is the checkpoint `step-<n>` in it.
@@ -66,11 +66,10 @@ class Manager:
         self._root = locate(uri)
         if "://" not in self._root.uri:  # The working directory may change during the run.
             self._root = locate(self._root.path)
-        self._steps = Steps(self._root)
         self._group = group
         self._team = team_for(group)
-        self._pending: list[Future[None]] = []
-        self._pid = os.getpid()
+        self._pending: list[Future[None]]
+        self._start_afresh()
         self._closed = self._has_staged = False
         self._watch = SigtermWatch() if watch_sigterm else None
 
@@ -91,6 +90,23 @@ class Manager:
             if failure is not error:
                 error.add_note(f"An asynchronous save failed too: {failure}")
 
+    def claim(self) -> None:
+        """Become the run's one writer now, in place of any other job.
+
+        The first save does this by itself. Call it before `load_latest` if the job that this one
+        replaces may still be running, so that it commits nothing that counts after the resume.
+
+        Raises:
+            FailedPrecondition: Another job claimed the run at the same moment and won, or the
+                manager is closed.
+        """
+        self.wait()
+        self._team.together(self._require_open)
+        self._team.require_same("directories", self._root.uri.rstrip("/"), "refers")
+        self._team.by_leader(self._writer.claim)
+        if not self._fence.is_enforced:
+            warn(f"{self._root.uri}: without EXCLUSIVE_CREATE, a claim stops no other job")
+
     def save(
         self,
         step: SupportsIndex,
@@ -110,8 +126,8 @@ class Manager:
             progress: Called with the bytes done and the bytes in all, as for `checkpoint.save`.
 
         Raises:
-            FailedPrecondition: A later good step exists, something that no manager wrote is in the
-                way, or the manager is closed.
+            FailedPrecondition: Another job has taken over the run, a later good step exists,
+                something that no manager wrote is in the way, or the manager is closed.
             InvalidArgument: The step, the metric or the state is wrong, or the ranks disagree.
         """
         self.wait()
@@ -141,7 +157,7 @@ class Manager:
         self._poll()
         new = self._agree_on(step, metric, rewind)
         finish = partial(self._commit, new, rewind, progress)
-        future = stage_then(finish, self._steps.directory(new.number), state, self._group)
+        future = stage_then(finish, self._survey.directory(new.number), state, self._group)
         self._pending.append(future)
         self._has_staged = True
         return future
@@ -157,7 +173,9 @@ class Manager:
     ) -> tuple[int, Any] | None:
         """Return the newest good step and its state, or None if no step was ever committed.
 
-        It warns of each damaged or unfinished step that it skips.
+        It warns of each damaged or unfinished step that it skips, and of another tool's run where
+        it finds no step. It writes nothing. A manager that another job replaced may save again
+        after it.
 
         Args:
             into: A target to `restore` into. Without one, this is a `load`.
@@ -180,7 +198,7 @@ class Manager:
         touched: list[int] = []
 
         def read(number: int) -> Any:
-            uri = self._steps.directory(number).uri
+            uri = self._survey.directory(number).uri
             if into is None:
                 return load(uri, framework=framework, device=device, group=group, progress=progress)
             if not strict:
@@ -195,7 +213,7 @@ class Manager:
                 raise
 
         try:
-            return self._read_latest(read)
+            return RunReader(self._root.uri, self._fence, self._survey, team).read_latest(read)
         except Error as error:
             if touched:
                 error.add_note(f"The target may be partly overwritten, from step {touched[-1]}.")
@@ -204,9 +222,14 @@ class Manager:
     def steps(self) -> list[int]:
         """Return the committed steps not known to be damaged, in rising order, after `wait`."""
         self.wait()
-        numbers: list[int] = self._team.by_leader(
-            lambda: [step.number for step in self._steps.survey() if step.status is Status.GOOD]
-        )
+
+        def survey() -> list[int]:
+            self._fence.list_claims()
+            self._survey.list_steps()
+            self._survey.examine(self._survey.numbers)
+            return [step.number for step in self._survey.steps() if step.status is Status.GOOD]
+
+        numbers: list[int] = self._team.by_leader(survey)
         return numbers
 
     def should_stop(self) -> bool:
@@ -215,7 +238,7 @@ class Manager:
 
     def wait(self) -> None:
         """Wait for the asynchronous saves, and raise a failure that no call has raised yet."""
-        self._forget_parents_saves()
+        self._forget_parent()
         failures = [error for future in self._pending if (error := future.exception())]
         self._pending.clear()
         wait_for_earlier_saves(self._root)
@@ -235,11 +258,9 @@ class Manager:
             if self._watch:
                 self._watch.close()
 
-    # Keeping the ranks together.
-
     def _poll(self) -> bool:
         """Raise on all ranks a failure that any has seen, or return whether any had SIGTERM."""
-        self._forget_parents_saves()
+        self._forget_parent()
         self._pending = [f for f in self._pending if not f.done() or f.exception()]
         has_failed = any(future.done() and future.exception() for future in self._pending)
         reports = self._team.gather([has_failed, bool(self._watch and self._watch.received)])
@@ -247,135 +268,40 @@ class Manager:
             self._team.together(self.wait)
         return any(received for _, received in reports)
 
-    def _forget_parents_saves(self) -> None:
+    def _start_afresh(self) -> None:
+        self._pid = os.getpid()
+        self._pending = []
+        self._fence = Fence(self._root)
+        self._survey = Survey(self._root, self._fence)
+        self._writer = RunWriter(self._fence, self._survey, self._retention)
+
+    def _forget_parent(self) -> None:
+        """A forked child has neither its parent's saves nor its claim."""
         if self._pid != os.getpid():
-            self._pid, self._pending = os.getpid(), []
+            self._start_afresh()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise FailedPrecondition("the manager is closed", self._root.uri)
 
     def _agree_on(self, step: SupportsIndex, metric: SupportsFloat | None, rewind: bool) -> Step:
         def check() -> Step:
-            if self._closed:
-                raise FailedPrecondition("the manager is closed", self._root.uri)
+            self._require_open()
             number = whole_number("a step", step, 0)
-            return Step(number, frozenset(), Status.GOOD, owned=True, metric=_as_metric(metric))
+            return Step(number, {}, Status.GOOD, owned=True, metric=_as_metric(metric))
 
         new = self._team.together(check)
-        uri = self._steps.directory(new.number).uri
+        uri = self._survey.directory(new.number).uri
         self._team.require_same("steps", f"{uri} with rewind" if rewind else uri)
         return new
-
-    # Saving.
 
     def _commit(
         self, new: Step, rewind: bool, progress: Progress | None, flat: FlatState, team: Team
     ) -> None:
-        steps: list[Step] = []
-        obsolete: list[Step] = []
-
-        def prepare() -> None:
-            steps.extend(self._steps.survey())
-            self._admit(new.number, steps, rewind)
-            obsolete.extend(self._retention.obsolete(steps, new, rewind=rewind))
-            old = next((step for step in steps if step.number == new.number), None)
-            removes = {step.number: step.save_id for step in obsolete}
-            replaced = (old.save_id, old.metric) if old else (None, None)
-            self._steps.write_record(StepRecord(new.number, new.metric, removes, *replaced), old)
-
-        team.by_leader(prepare)
-        directory = self._steps.directory(new.number)
-        write(directory, flat, overwrite=True, progress=progress, team=team)
-        team.by_leader(lambda: self._tidy(new.number, steps, obsolete))
-
-    def _admit(self, number: int, steps: list[Step], rewind: bool) -> None:
-        """Refuse a save that would be hidden by a later step, or destroy what is not ours."""
-        for step in reversed(steps):
-            if step.status is not Status.GOOD or step.number < number:
-                continue
-            uri = self._steps.directory(step.number).uri
-            if step.owned and (rewind or step.number == number):
-                continue
-            if step.save_id and step.save_id not in self._steps.verdicts:
-                try:
-                    verify(uri)
-                except DataLoss:
-                    self._steps.verdicts[step.save_id], step.status = False, Status.DAMAGED
-                    continue
-                self._steps.verdicts[step.save_id] = True
-            cure = (
-                "resume with load_latest, or pass rewind=True to delete the later steps"
-                if step.owned
-                else "no manager of this version wrote it, so move it away yourself"
-            )
-            raise FailedPrecondition(
-                f"cannot save step {number} while step {step.number} exists; {cure}", uri
-            )
-
-    def _tidy(self, number: int, steps: list[Step], obsolete: list[Step]) -> None:
-        gone = {number, *(step.number for step in obsolete)}
-        try:
-            new = self._steps.examine(number)
-            if new.status is not Status.GOOD:
-                raise DataLoss("it is not whole", self._steps.directory(number).uri)
-            for step in [new, *(step for step in steps if step.number not in gone)]:
-                self._steps.mark(step)
-        except Error as error:
-            warn(f"step {number} is saved, but no old step was deleted: {error}")
-            return
-        for step in obsolete:
-            try:
-                self._steps.remove(step)
-            except Error as error:
-                warn(f"step {number} is saved, but step {step.number} was not deleted: {error}")
-                if isinstance(error, ConnectionError):  # Each further step would wait out retries.
-                    return
-            else:
-                _log.info("deleted step %d of %s", step.number, self._root.uri)
-
-    # Loading.
-
-    def _read_latest(self, read: Callable[[int], Any]) -> tuple[int, Any] | None:
-        candidates = self._team.by_leader(self._candidates)
-        damage: list[DataLoss] = []
-        for number, save_id, status, is_readable in candidates:
-            uri = self._steps.directory(number).uri
-            if status == Status.UNFINISHED.name:
-                warn(f"skipping step {number}, which is unfinished: {uri} has no index")
-                continue
-            try:
-                if not is_readable:
-                    raise DataLoss("the step was committed, but its index is gone", uri)
-                state = self._team.together(lambda: read(number))  # noqa: B023
-            except DataLoss as error:
-                warn(f"skipping step {number}, which is damaged: {error}")
-                damage.append(error)
-                if save_id:
-                    self._steps.verdicts[save_id] = False
-            except NotFound:
-                # The run that writes here may have pruned the step meanwhile.
-                if self._team.by_leader(self._candidates) == candidates:
-                    raise
-                if latest := self._read_latest(read):
-                    return latest
-                raise
-            else:
-                if save_id:
-                    self._steps.verdicts[save_id] = True
-                return number, state
-        if damage:
-            raise DataLoss(
-                f"every committed step is damaged ({len(damage)} in all); the newest: {damage[0]}",
-                self._root.uri,
-            ) from damage[0]
-        return None
-
-    def _candidates(self) -> list[list[Any]]:
-        """List the steps to try, newest first, as JSON."""
-        rows = []
-        for step in reversed(self._steps.survey()):
-            if step.status is Status.DISCARDED or not step.names:
-                continue
-            is_readable = step.has_index or step.status is Status.GOOD
-            rows.append([step.number, step.save_id, step.status.name, is_readable])
-        return rows
+        begun = team.together(lambda: None if team.rank else self._writer.begin(new, rewind=rewind))
+        directory, fenced = self._survey.directory(new.number), begun and begun.fenced
+        write(directory, flat, overwrite=True, progress=progress, team=team, fenced=fenced)
+        team.together(lambda: self._writer.finish(new.number, begun) if begun else None)
 
 
 def _as_metric(metric: Any) -> float | None:

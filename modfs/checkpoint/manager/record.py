@@ -2,60 +2,51 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self, TypeAlias
 
-from modfs.errors import DataLoss, Unimplemented
-from modfs.files.copying.integrity import BLANK_SEAL, RECORD_OPENING, is_sealed, seal
-from modfs.files.copying.order import RECORD_NAME
-from modfs.files.location import Location
+from modfs.checkpoint.manager import sealed
 
-FORMAT = 1
-
-_MAX_SIZE = 64 << 20
+Removals: TypeAlias = Mapping[int, str | None]
+"""Steps to delete, with their save ids."""
 
 
 class StepRecord(NamedTuple):
+    """What holds once a save has committed, and what holds until then, of the one it replaces."""
+
     step: int
+    save_id: str | None
+    """None in a record that does not name its save."""
     metric: float | None
-    removes: Mapping[int, str | None]
-    """The steps to delete once this one has committed, with their save ids."""
+    removes: Removals
     old_save_id: str | None
-    """Of the save that this one replaces. While the index has that id, `old_metric` holds."""
     old_metric: float | None
+    old_removes: Removals
 
+    def encode(self) -> bytes:
+        metrics = {"metric": as_text(self.metric), "old_metric": as_text(self.old_metric)}
+        return sealed.encode(self._asdict() | metrics)
 
-def write(directory: Location, record: StepRecord) -> None:
-    fields = {
-        "checksum": BLANK_SEAL,
-        "format": FORMAT,
-        **record._asdict(),
-        # As text, because JSON has neither NaN nor infinities.
-        "metric": None if record.metric is None else repr(record.metric),
-        "old_metric": None if record.old_metric is None else repr(record.old_metric),
-    }
-    data = seal(RECORD_OPENING, json.dumps(fields, separators=(",", ":")).encode())
-    directory.child(RECORD_NAME).write_bytes(data, durable=True)
+    @classmethod
+    def decode(cls, fields: dict[str, Any]) -> Self:
+        def removals(name: str) -> Removals:
+            return {int(step): save_id for step, save_id in fields.get(name, {}).items()}
 
-
-def read(directory: Location) -> StepRecord:
-    location = directory.child(RECORD_NAME)
-    data = location.read_bytes(0, _MAX_SIZE)
-    if not is_sealed(RECORD_OPENING, data):
-        raise DataLoss("the step's record does not match its checksum", location.uri)
-    try:
-        fields = json.loads(data)
-        if fields["format"] > FORMAT:
-            raise Unimplemented("the step's record has a newer format; upgrade modfs", location.uri)
-        return StepRecord(
+        return cls(
             int(fields["step"]),
-            None if fields["metric"] is None else float(fields["metric"]),
-            {int(step): save_id for step, save_id in fields["removes"].items()},
+            fields.get("save_id"),
+            from_text(fields["metric"]),
+            removals("removes"),
             fields["old_save_id"],
-            None if fields["old_metric"] is None else float(fields["old_metric"]),
+            from_text(fields["old_metric"]),
+            removals("old_removes"),
         )
-    except Unimplemented:
-        raise
-    except (ArithmeticError, AttributeError, KeyError, RecursionError, TypeError, ValueError) as e:
-        raise DataLoss(f"the step's record is malformed: {e!r:.120}", location.uri) from e
+
+
+def as_text(metric: float | None) -> str | None:
+    """JSON has neither NaN nor infinities."""
+    return None if metric is None else repr(metric)
+
+
+def from_text(text: str | None) -> float | None:
+    return None if text is None else float(text)

@@ -15,7 +15,7 @@ from modfs.checkpoint.format.index import WrittenShard
 from modfs.checkpoint.frameworks.flatten import FlatState, flatten
 from modfs.checkpoint.protocols.hosts import Host
 from modfs.checkpoint.protocols.team import ALONE, Team
-from modfs.checkpoint.saving.commit import Transaction
+from modfs.checkpoint.saving.commit import FencedSave, Transaction
 from modfs.checkpoint.saving.hosts import leave_on_hosts, write_on_host
 from modfs.checkpoint.saving.plan import SavePlan, make_plan
 from modfs.checkpoint.saving.queue import wait_for_earlier_saves
@@ -43,6 +43,7 @@ def write(
     progress: Progress | None,
     team: Team = ALONE,
     threads: int = 0,
+    fenced: FencedSave | None = None,
 ) -> None:
     """Write a state and commit it. Each rank of the team calls this, and rank 0 commits."""
     wait_for_earlier_saves(directory)
@@ -50,7 +51,7 @@ def write(
     threads = max(threads, threads_for(directory))
     plan = make_plan(state, team, threads)
     counts = team.gather(sum(map(len, plan.shares.values())))
-    transaction = Transaction(directory, overwrite=overwrite)
+    transaction = Transaction(directory, overwrite=overwrite, fenced=fenced)
 
     with ExitStack() as stack:
         names = team.by_leader(lambda: stack.enter_context(transaction).name_shards(sum(counts)))
@@ -108,6 +109,8 @@ def _index_of(transaction: Transaction, plan: SavePlan, written: Sequence[Writte
             "the shards make no checkpoint: a tensor has no pieces, or too few or too many",
             transaction.directory.uri,
         )
-    data = index.encode(transaction.save_id, plan.tree, plan.specs, written, plan.split_names)
+    data = index.encode(
+        transaction.save_id, plan.tree, plan.specs, written, plan.split_names, transaction.stamp
+    )
     transaction.check([shard for shard, _, _ in written])
     return data

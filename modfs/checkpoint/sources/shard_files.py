@@ -6,10 +6,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+import xxhash
+
 from modfs.abi import RandomAccessFile
 from modfs.checkpoint.format import diagnosis
 from modfs.errors import DataLoss, IsADirectory, NotADirectory, NotFound
 from modfs.files.location import Location
+from modfs.files.rereading import read_settled
 
 MAX_OPEN_FILES = 128
 
@@ -41,6 +44,22 @@ class ShardFiles:
         except (NotFound, NotADirectory, IsADirectory) as error:
             raise self.missing(name) from error
 
+    def read_again(self, name: str, start: int, size: int, digest: bytes) -> bytes | None:
+        """Return a range that has failed its checksum once, or None if it is damaged in the store.
+
+        An open file may keep what it has read, so this goes to the store anew.
+        """
+
+        def is_sound(data: bytes) -> bool:
+            return len(data) == size and xxhash.xxh3_64_digest(data) == digest
+
+        file = self.directory.child(name)
+        try:
+            data = read_settled(lambda: file.read_bytes(start, size), is_sound, file.uri)
+        except NotFound as error:
+            raise self.missing(name) from error
+        return data if is_sound(data) else None
+
     def missing(self, name: str) -> DataLoss:
         return self.damage(name, "the file is missing: deleted, or never copied or downloaded")
 
@@ -52,9 +71,16 @@ class ShardFiles:
             self._held.popitem()[1].close()
 
 
+def read_into(file: RandomAccessFile, start: int, out: memoryview) -> int:
+    try:
+        return file.read_into(start, out)
+    except DataLoss:  # By the store's own checksum, which one bad transfer fails too.
+        return file.read_into(start, out)
+
+
 def read_range(file: RandomAccessFile, start: int, size: int) -> bytes:
     buffer = memoryview(bytearray(max(0, min(size, file.stat.size - start))))
-    return bytes(buffer[: file.read_into(start, buffer)]) if buffer else b""
+    return bytes(buffer[: read_into(file, start, buffer)]) if buffer else b""
 
 
 def explain_size(file: RandomAccessFile, expected: int) -> str:

@@ -21,7 +21,7 @@ from modfs.checkpoint.sources.segments import (
     plan_segments,
     segments_of_box,
 )
-from modfs.checkpoint.sources.shard_files import ShardFiles, explain_size, read_range
+from modfs.checkpoint.sources.shard_files import ShardFiles, explain_size, read_into, read_range
 from modfs.dtypes import DTYPES, Array
 from modfs.errors import NotFound
 from modfs.files.progress import Meter
@@ -60,10 +60,13 @@ class ShardedSource(Source):
             with self._files.open(shard.name) as file:
                 if file.stat.size != shard.size:
                     self._check_size(number, file, tensors)
-                if is_whole and self._verify and shard.header_digest is not None:
-                    header = read_range(file, 0, shard.header_size)
-                    if xxhash.xxh3_64_digest(header) != shard.header_digest:
-                        raise self._files.damage(shard.name, "the header fails its checksum")
+                digest = shard.header_digest if is_whole and self._verify else None
+                if not digest or digest == xxhash.xxh3_64_digest(
+                    read_range(file, 0, shard.header_size)
+                ):
+                    return
+            if self._files.read_again(shard.name, 0, shard.header_size, digest) is None:
+                raise self._files.damage(shard.name, "the header fails its checksum")
 
         map_in_threads(check, range(len(self._shards)) if is_whole else needed, self._threads)
 
@@ -173,14 +176,17 @@ class ShardedSource(Source):
         return size
 
     def _fill(self, file: RandomAccessFile, segment: Segment, start: int, out: memoryview) -> None:
-        if file.read_into(start, out) < len(out):
+        if read_into(file, start, out) < len(out):
             raise self._files.damage(
                 self._shards[segment.shard].name,
                 f"the file was cut short while {segment.tensor.name!r} was read",
             )
 
     def _check(self, segment: Segment, start: int, data: memoryview) -> None:
-        """Compare whole chunks, which lie at `start` of their shard, with their checksums."""
+        """Compare whole chunks, which lie at `start` of their shard, with their checksums.
+
+        A chunk that was spoilt only on its way here is mended in place.
+        """
         piece = segment.piece
         if piece.digests is None or not self._verify:
             return
@@ -189,12 +195,19 @@ class ShardedSource(Source):
         for at in range(0, len(data), CHUNK_SIZE):
             chunk = data[at : at + CHUNK_SIZE]
             place = (start + at - piece.start) // CHUNK_SIZE * DIGEST_SIZE
-            if xxhash.xxh3_64_digest(chunk) != piece.digests[place : place + DIGEST_SIZE]:
+            name, digest = (
+                self._shards[segment.shard].name,
+                piece.digests[place : place + DIGEST_SIZE],
+            )
+            if xxhash.xxh3_64_digest(chunk) == digest:
+                continue
+            if (sound := self._files.read_again(name, start + at, len(chunk), digest)) is None:
                 raise self._files.damage(
-                    self._shards[segment.shard].name,
+                    name,
                     f"the tensor {segment.tensor.name!r} fails its checksum, in bytes "
                     f"{start + at} to {start + at + len(chunk)} of the file",
                 )
+            chunk[:] = sound
 
 
 def _batches(

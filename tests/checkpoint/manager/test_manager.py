@@ -24,9 +24,9 @@ from modfs.errors import (
     Unimplemented,
 )
 from modfs_conformance import faults
+from tests.checkpoint.manager.support import RECORD, on_disk, run, state
 from tests.checkpoint.support import INDEX, assert_same, flip, rewrite_index, shards
 
-RECORD = "modfs-step.json"
 DAMAGE = {
     "flipped shard": lambda step: flip(shards(step)[0], -1),
     "short shard": lambda step: modfs.write_bytes(shards(step)[0], b"12"),
@@ -39,21 +39,6 @@ DAMAGE = {
 @pytest.fixture(params=["file", "gs"])
 def root(request):
     return request.getfixturevalue(f"{request.param}_root")
-
-
-def state(n):
-    return {"a": np.full(9, n), "b": np.full(9, -n), "n": n}
-
-
-def run(root, steps, **options):
-    """Save each step with a new manager, as if the job restarted every time."""
-    metrics = steps if isinstance(steps, dict) else dict.fromkeys(steps)
-    for step, metric in metrics.items():
-        Manager(root, **options).save(step, state(step), metric=metric)
-
-
-def on_disk(root):
-    return sorted(int(name.removeprefix("step-")) for name in modfs.listdir(root))
 
 
 def test_steps_are_ordered_by_number_and_not_by_time_or_name(file_root):

@@ -8,7 +8,7 @@ import pytest
 
 import modfs
 from modfs import Capability, checkpoint
-from modfs.checkpoint.saving.commit import collect_garbage
+from modfs.checkpoint.saving.leftovers import collect_garbage
 from modfs.errors import (
     AlreadyExists,
     DataLoss,

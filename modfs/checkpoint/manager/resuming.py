@@ -1,0 +1,152 @@
+"""Finding the newest good step of a run, which its writer may be changing meanwhile."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from modfs.caller import warn
+from modfs.checkpoint.format.names import abridge
+from modfs.checkpoint.manager.claims import Fence
+from modfs.checkpoint.manager.steps import Status, Step
+from modfs.checkpoint.manager.survey import Survey
+from modfs.checkpoint.protocols.team import Team
+from modfs.errors import Changed, DataLoss, NotFound
+
+_ATTEMPTS = 100
+# Orbax's 500, transformers' checkpoint-500, DeepSpeed's global_step500, Lightning's last.ckpt, and
+# a checkpoint that is no step at all.
+_ANOTHER_TOOLS = re.compile(
+    r"(?i)[0-9]+|.*(checkpoint|ckpt|step|epoch|iter)[-_=]?[0-9]+.*|checkpoints?"
+    r"|.*\.(ckpt|pt|pth|distcp|msgpack|safetensors|index|index\.json)|pytorch_model.*\.bin"
+)
+
+
+class _Sighting(NamedTuple):
+    """A step as a resume sees it. It crosses between ranks as JSON."""
+
+    number: int
+    save_id: str | None
+    state: str
+    """`readable`, `unfinished`, `lost` if only its index is, or `void`."""
+
+
+class RunReader:
+    """Each rank has one. Only rank 0's looks at the run."""
+
+    def __init__(self, uri: str, fence: Fence, survey: Survey, team: Team) -> None:
+        self._uri, self._fence, self._survey, self._team = uri, fence, survey, team
+
+    def read_latest(self, read: Callable[[int], Any]) -> tuple[int, Any] | None:
+        """Return the newest step that `read` finds sound, and what it returned."""
+        damage: dict[_Sighting, DataLoss] = {}
+        vanished: list[_Sighting] = []
+        skipped: list[_Sighting] = []
+        try:
+            while len(vanished) < _ATTEMPTS:
+                rows = self._team.by_leader(lambda: self._sight(damage))
+                skipped = [_Sighting(*row) for row in rows]
+                if not skipped or skipped[-1].state != "readable" or skipped[-1] in damage:
+                    self._explain_absence(skipped, damage)
+                    return None
+                step = skipped.pop()
+                try:
+                    state = self._team.together(lambda: read(step.number))  # noqa: B023
+                except DataLoss as error:
+                    damage[step] = error
+                except NotFound:  # The writer has pruned it, so a newer one is there.
+                    if step in vanished:
+                        raise
+                    vanished.append(step)
+                    continue
+                if step.save_id:
+                    self._survey.verdicts[step.save_id] = step not in damage
+                if step not in damage:
+                    return step.number, state
+            raise Changed(f"each of {_ATTEMPTS} steps was deleted as it was read", self._uri)
+        finally:
+            for step in skipped:
+                if why := self._damage_of(step, damage):
+                    warn(f"skipping step {step.number}, which is damaged: {why}")
+                elif step.state == "unfinished":
+                    uri = self._survey.directory(step.number).uri
+                    warn(f"skipping step {step.number}, which is unfinished: {uri} has no index")
+
+    def _explain_absence(self, steps: list[_Sighting], damage: dict[_Sighting, DataLoss]) -> None:
+        if errors := [error for step in steps if (error := self._damage_of(step, damage))]:
+            message = f"every committed step is damaged ({len(errors)} in all); the newest"
+            raise DataLoss(f"{message}: {errors[0]}", self._uri) from errors[0]
+        names = self._survey.other_names
+        if theirs := self._team.by_leader(lambda: sorted(filter(_ANOTHER_TOOLS.fullmatch, names))):
+            warn(
+                f"{self._uri} has no step to resume from, but it holds what looks like another "
+                f"tool's run: {abridge(theirs)}. A manager reads only directories named step-<n>; "
+                "to go on from one of these, load it yourself, or convert it into one"
+            )
+
+    def _damage_of(self, step: _Sighting, damage: dict[_Sighting, DataLoss]) -> DataLoss | None:
+        if step.state != "lost":
+            return damage.get(step)
+        uri = self._survey.directory(step.number).uri
+        return DataLoss("the step was committed, but its index is gone", uri)
+
+    def _sight(self, damage: dict[_Sighting, DataLoss]) -> list[_Sighting]:
+        """Return the steps from the newest down to one worth reading, as two looks agree on them.
+
+        A step that seems unfinished or gone may have just been pruned, and one listing can miss
+        both a new step and the one that it replaces.
+        """
+        previous = None
+        for _ in range(_ATTEMPTS):
+            sightings, is_certain = self._look(damage, is_first=previous is None and not damage)
+            if is_certain or sightings == previous:
+                return sightings
+            previous = sightings
+        raise Changed(f"the run changed during each of {_ATTEMPTS} looks at it", self._uri)
+
+    def _look(
+        self, damage: dict[_Sighting, DataLoss], *, is_first: bool
+    ) -> tuple[list[_Sighting], bool]:
+        fence, survey = self._fence, self._survey
+        survey.note_claims()
+        if is_first and not fence.held:
+            survey.examined.clear()
+        survey.list_steps()
+        sightings: list[_Sighting] = []
+        judged: dict[int, Step] = {}
+        for number in reversed(survey.numbers):
+            if number not in judged or _is_open(_sighting(judged[number]), damage):
+                judged = self._judge(number)
+            sightings.append(sighting := _sighting(step := judged[number]))
+            if sighting.state == "readable" and sighting not in damage:
+                is_newest = len(sightings) == 1 and fence.epoch_of(step.stamp) == fence.noted
+                nobody_prunes = bool(fence.held or (step.stamp and step.stamp.keeps_all))
+                return sightings, is_newest and nobody_prunes
+        return sightings, False
+
+    def _judge(self, number: int) -> dict[int, Step]:
+        """Examine a step, and such lower ones as could make it void."""
+        survey = self._survey
+        (step,) = survey.examine([number])
+        if step.is_committed and step.owned:
+            epoch = self._fence.epoch_of(step.stamp)
+            floor = self._fence.floor_after(epoch) if epoch else 0
+            if floor is not None:
+                survey.examine({n for n in survey.numbers if n >= floor} - survey.examined)
+        return {step.number: step for step in survey.steps()}
+
+
+def _is_open(sighting: _Sighting, damage: dict[_Sighting, DataLoss]) -> bool:
+    """Whether another look at a step could change what a resume does with it."""
+    return sighting.state != "void" and sighting not in damage
+
+
+def _sighting(step: Step) -> _Sighting:
+    if step.status is Status.DISCARDED or step.is_bypassed or not step.entries:
+        state = "void"
+    elif step.has_index or step.status is Status.GOOD:
+        state = "readable"
+    else:
+        state = "unfinished" if step.status is Status.UNFINISHED else "lost"
+    return _Sighting(step.number, step.save_id, state)

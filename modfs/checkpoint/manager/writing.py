@@ -1,0 +1,240 @@
+"""What the one writer of a run does before and after it saves a step.
+
+It always looks first, then checks the fence, then changes exactly what it saw. So a job that is
+replaced at any moment either finds that out, or misses.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from modfs.caller import warn
+from modfs.checkpoint.format.index import Stamp
+from modfs.checkpoint.loading.calls import verify
+from modfs.checkpoint.manager import steps as step_files
+from modfs.checkpoint.manager.claims import Claim, Fence
+from modfs.checkpoint.manager.record import StepRecord, as_text
+from modfs.checkpoint.manager.retention import Retention
+from modfs.checkpoint.manager.steps import Status, Step
+from modfs.checkpoint.manager.survey import Survey
+from modfs.checkpoint.saving.commit import FencedSave, Transaction, new_save_id
+from modfs.errors import Changed, DataLoss, Error, FailedPrecondition, NotFound
+from modfs.files import conditional
+from modfs.files.copying.order import RECORD_NAME, is_ours
+
+_ATTEMPTS = 10
+
+_log = logging.getLogger("modfs.checkpoint")
+
+
+class BegunSave(NamedTuple):
+    fenced: FencedSave
+    obsolete: list[Step]
+    """What to delete once the step has committed, in that order."""
+
+
+class RunWriter:
+    """Rank 0 has the only one that is used."""
+
+    def __init__(self, fence: Fence, survey: Survey, retention: Retention) -> None:
+        self._fence, self._survey, self._retention = fence, survey, retention
+        self._fresh: set[int] = set()  # The steps that were examined for the save in hand.
+
+    def claim(self) -> None:
+        """Become the writer, whoever was."""
+        self._survey.note_claims()
+        self._survey.list_steps()
+        self._take(max(self._survey.numbers, default=0))
+
+    def begin(self, new: Step, *, rewind: bool) -> BegunSave:
+        """Admit a step and write its record, having claimed the run if need be."""
+        for _ in range(_ATTEMPTS - 1):
+            with suppress(*conditional.MISSES, NotFound):  # A replaced job's last act, or `gc`'s.
+                return self._try_to_begin(new, rewind)
+        return self._try_to_begin(new, rewind)
+
+    def finish(self, number: int, begun: BegunSave) -> None:
+        """See that a committed step counts, then mark it and delete what is obsolete."""
+        survey, failure = self._survey, None
+        try:
+            survey.examine([number])
+            staging = [step_files.find_staging(survey.directory(s.number)) for s in begun.obsolete]
+        except Error as error:
+            failure = error
+        try:
+            self._fence.check()
+        except Error as error:
+            error.add_note(f"Step {number} was written, but may not count. Nothing was deleted.")
+            raise
+        try:
+            if failure:
+                raise failure
+            self._mend_marks(number, begun)
+        except Error as error:
+            warn(f"step {number} is saved, but no old step was deleted: {error}")
+            return
+        for step, names in zip(begun.obsolete, staging, strict=True):
+            directory = survey.directory(step.number)
+            try:
+                step_files.remove(directory, step, names)
+            except Error as error:
+                warn(f"step {number} is saved, but step {step.number} was not deleted: {error}")
+                # After the first, each further step would wait out its retries. After the second,
+                # one of them may be all that says that this step is void.
+                is_void = step.has_index and (
+                    step.status is Status.DISCARDED or step.number > number
+                )
+                if isinstance(error, ConnectionError) or is_void:
+                    return
+            else:
+                survey.forget(step.number)
+                _log.info("deleted step %d of %s", step.number, directory.parent.uri)
+
+    def _try_to_begin(self, new: Step, rewind: bool) -> BegunSave:
+        fence = self._fence
+        claim = fence.held
+        if not (claim and self._survey.has_inherited):
+            fence.check()
+            self._look(new.number)
+            self._admit(new.number, rewind)  # A save that is refused must not replace a live job.
+            claim = self._take(new.number)
+        else:
+            self._look(new.number)
+        obsolete = self._obsolete(new, rewind)
+        fence.check()
+        if fence.held != claim:  # Another manager of this process has rewound, or the run is gone.
+            self._survey.examined.clear()
+            if not fence.held:
+                self._survey.inherit(None)
+            raise Changed("the run's claims keep changing", self._survey.directory(new.number).uri)
+        if self._admit(new.number, rewind):
+            obsolete = self._obsolete(new, rewind)
+            fence.check()
+        steps = self._survey.steps()
+        # Under a new epoch, this step voids those above it, in copies of the run too.
+        above = (fence.epoch_of(step.stamp) for step in steps if step.number > new.number)
+        claim = fence.take(new.number, anew=claim.epoch in above)
+
+        save_id, keeps_all = new_save_id(), self._retention.keeps_all
+        stamp = Stamp(claim.epoch, claim.token, new.number, as_text(new.metric), keeps_all)
+        old = next((step for step in steps if step.number == new.number), Step(new.number))
+        removes = {step.number: step.save_id for step in obsolete}
+        replaced = (old.save_id, old.metric, old.removes) if old.owned else (None, None, {})
+        self._write_record(StepRecord(new.number, save_id, new.metric, removes, *replaced), old)
+        return BegunSave(FencedSave(save_id, stamp, fence.check), obsolete)
+
+    def _write_record(self, record: StepRecord, old: Step) -> None:
+        directory = self._survey.directory(record.step)
+        if record.step in self._survey.numbers:
+            Transaction(directory, overwrite=True).prepare()  # It may be another tool's.
+        else:
+            directory.prepare_dir(durable=True)
+        self._survey.examined.discard(record.step)
+        seen = old.entries.get(RECORD_NAME)
+        conditional.replace(directory.child(RECORD_NAME), seen, record.encode())
+
+    def _take(self, floor: int) -> Claim:
+        """Claim the run, and then see what the writers before have left."""
+        claim = self._fence.take(floor)
+        self._look(floor)
+        if not self._survey.has_inherited:
+            self._survey.inherit(claim.epoch)
+        return claim
+
+    def _look(self, number: int) -> None:
+        """List the run, and examine the steps that a writer cannot take to be as it knew them."""
+        survey = self._survey
+        survey.list_steps()
+        self._fresh = {n for n in survey.numbers if n not in survey.examined or n >= number}
+        self._fresh.update(survey.numbers[-1:])
+        self._fresh.update(step.number for step in survey.steps() if _is_unsettled(step))
+        survey.examine(self._fresh)
+
+    def _admit(self, number: int, rewind: bool) -> bool:
+        """Refuse a save that a later step would hide, or that would destroy what is not ours.
+
+        Return whether a step that was in the way has proved damaged.
+        """
+        found_damage = False
+        for step in reversed(self._survey.steps()):
+            if step.number < number:
+                break
+            is_own_place = step.number == number
+            if not (step.status is Status.GOOD or (step.is_link and is_own_place)):
+                continue
+            if step.owned and (rewind or is_own_place):
+                continue
+            if step.save_id and not (step.is_link and is_own_place) and not self._is_sound(step):
+                found_damage = True
+                continue
+            cure = (
+                "resume with load_latest, or pass rewind=True to delete the later steps"
+                if step.owned
+                else "no manager of this version wrote it, so move it away yourself"
+            )
+            raise FailedPrecondition(
+                f"cannot save step {number} while step {step.number} exists; {cure}",
+                self._survey.directory(step.number).uri,
+            )
+        return found_damage
+
+    def _is_sound(self, step: Step, *, again: bool = False) -> bool:
+        assert step.save_id
+        verdicts = self._survey.verdicts
+        if again or step.save_id not in verdicts:
+            try:
+                verify(self._survey.directory(step.number).uri)
+            except DataLoss:
+                verdicts[step.save_id] = False
+            else:
+                verdicts[step.save_id] = True
+        return verdicts[step.save_id]
+
+    def _obsolete(self, new: Step, rewind: bool) -> list[Step]:
+        """Return the steps to delete, on nothing that was only remembered."""
+        tried: set[int] = set()
+        in_doubt: set[int] = set()
+        while True:
+            steps = self._survey.steps()
+            obsolete = self._retention.obsolete(steps, new, rewind=rewind)
+            grounds = [*obsolete, *self._retention.successors(steps, new)] if obsolete else []
+            if stale := {step.number for step in grounds} - self._fresh:
+                self._survey.examine(stale)
+                self._fresh |= stale
+                continue
+            accused = [
+                step for step in obsolete if _is_accused(step, new) and step.number not in tried
+            ]
+            if not accused:
+                return [step for step in obsolete if step.number not in in_doubt]
+            for step in accused:
+                tried.add(step.number)
+                try:
+                    self._is_sound(step, again=True)
+                except Error:
+                    in_doubt.add(step.number)
+
+    def _mend_marks(self, number: int, begun: BegunSave) -> None:
+        gone = {step.number for step in begun.obsolete}
+        steps: Sequence[Step] = self._survey.steps()
+        new = next(step for step in steps if step.number == number)
+        if new.status is not Status.GOOD or new.save_id != begun.fenced.save_id:
+            raise DataLoss("it is not whole, or was saved over", self._survey.directory(number).uri)
+        for step in reversed(steps):
+            if step.number not in gone and step.wrong_marks():
+                step_files.mend_marks(self._survey.directory(step.number), step)
+
+
+def _is_unsettled(step: Step) -> bool:
+    if step.status is Status.UNFINISHED:
+        return not step.entries or any(map(is_ours, step.entries))
+    return bool(step.wrong_marks())
+
+
+def _is_accused(step: Step, new: Step) -> bool:
+    """Whether a step is to go on the word of an earlier reading, which found it damaged."""
+    is_readable = step.has_index and step.save_id is not None
+    return step.status is Status.DAMAGED and is_readable and step.number < new.number
