@@ -73,7 +73,7 @@ def test_a_step_loads_though_its_record_is_replaced_meanwhile(sqlite_root, after
         manager.save(1, {"w": np.ones(3)}, metric=0.5)
     (record,) = [
         u
-        for u in modfs.glob(f"{sqlite_root}/*/*")
+        for u in modfs.glob(f"{sqlite_root}/step-*/*")
         if "safetensors" not in u and u.endswith(".json")
     ]
     content = modfs.read_bytes(record)

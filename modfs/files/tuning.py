@@ -11,7 +11,7 @@ _MAX_LOCAL_THREADS = 8
 
 def is_remote(location: Location) -> bool:
     said: object = location.fs.is_remote  # A plugin may have its own use for the name.
-    return said if isinstance(said, bool) else location.fs.concurrency > 1
+    return bool(said) if isinstance(said, int) else location.fs.concurrency > 1
 
 
 def threads_for(location: Location) -> int:

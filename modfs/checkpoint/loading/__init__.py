@@ -2,4 +2,7 @@
 
 from modfs.checkpoint.loading.calls import Summary, TensorInfo, Verification
 
-__all__ = ["Summary", "TensorInfo", "Verification"]  # Stored pickles look for them here.
+__all__ = ["Summary", "TensorInfo", "Verification"]
+
+# Pickles look for them here, wherever they are defined.
+Summary.__module__ = TensorInfo.__module__ = Verification.__module__ = __name__

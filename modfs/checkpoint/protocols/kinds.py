@@ -27,14 +27,14 @@ class ArrayKind(ABC):
 
     @abstractmethod
     def to_numpy(self, array: Any) -> Array:
-        """Return the contents on the host, with any strides, and uncopied if possible."""
+        """Return the array's contents on the host, with any strides, and uncopied if possible."""
 
     @abstractmethod
     def from_numpy(self, array: Array, device: Any) -> Any:
         """Take over a fresh, writable array. `device` is the user's, and None for the host."""
 
     def identity(self, array: Any) -> Hashable:
-        """Return what is equal for tied arrays, given that their dtypes and shapes are."""
+        """Return what is equal for an array and those tied to it, among one dtype and shape."""
         return id(array)
 
     def variant(self, array: Any) -> ArrayKind:
@@ -42,7 +42,7 @@ class ArrayKind(ABC):
         return self
 
     def region(self, array: Any) -> tuple[Shape | None, Any]:
-        """Return the offsets of the part that this process holds (None for all), and that part.
+        """Return the offsets of this process's part of the array (None for all), and that part.
 
         `is_mutable`, `memory` and `assign` are given the part.
         """
@@ -78,7 +78,7 @@ class ArrayKind(ABC):
         raise NotImplementedError
 
     def download(self, copies: Sequence[tuple[Any, Array]]) -> None:
-        """Copy each array to the uint8 vector beside it, in row-major order, and wait for all."""
+        """Make the copies, each from an array to a uint8 vector in row-major order, and wait."""
         raise NotImplementedError
 
     def host(self, array: Any) -> Host | None:
@@ -89,9 +89,9 @@ class ArrayKind(ABC):
         return None
 
     def to_handle(self, array: Any) -> Any:
-        """Return the host's handle to the contents as they are now, which must never change."""
+        """Return the host's handle to the array's contents as they are now, which never change."""
         raise NotImplementedError
 
     def assign_handle(self, array: Any, handle: Any) -> Any:
-        """Do as `assign` does, with values that are on the array's host already."""
+        """Do as `assign` does, with the values of a handle, which are on the array's host."""
         raise NotImplementedError

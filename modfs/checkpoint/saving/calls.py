@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -65,9 +66,9 @@ def save_async(
 ) -> Future[None]:
     """Copy a state, and then `save` the copy in the background. The state may change at once.
 
-    Saves to one filesystem commit in the order of their calls, and never wait for another
+    Saves to one filesystem commit in the order of their calls, and never queue behind another
     filesystem's. A process holds at most two copies. While both are in use, a call waits for one;
-    or, if both belong to other filesystems, it saves without a copy before it returns.
+    or, if that would be to wait for a slower filesystem, it saves without a copy before it returns.
 
     Args:
         uri: The directory, as for `save`.
@@ -106,9 +107,27 @@ def stage_then(
             queued.stage.fill(flat.tensors)
         return flat
 
+    def work() -> None:
+        try:
+            finish(flat, background_team)
+        except BaseException as error:
+            _let_go(flat, error)
+            raise
+
     try:
         flat = team.together(stage)
-        return queued.start(lambda: finish(flat, background_team))
+        return queued.start(work)
     except BaseException:
         queued.drop()
         raise
+
+
+def _let_go(state: FlatState, error: BaseException | None) -> None:
+    """Keep an error, which its future may hold for good, from holding the copy of the state."""
+    for piece in state.tensors:
+        piece.content = None
+    seen = []
+    while error and error not in seen:
+        seen.append(error)
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__

@@ -12,8 +12,10 @@ from contextlib import suppress
 
 from modfs.checkpoint.saving.staging import Stage
 from modfs.files.location import Location
+from modfs.files.tuning import is_remote
 
 MAX_IN_FLIGHT = 2
+_ALIASES = {"local": "file", "gcs": "gs", "s3a": "s3", "abfs": "az"}  # As fsspec has them.
 
 _log = logging.getLogger("modfs.checkpoint")
 
@@ -24,6 +26,7 @@ class _SaveQueue:
         self.saves: list[QueuedSave] = []  # Those that were started, in that order.
         self.stages = [Stage() for _ in range(MAX_IN_FLIGHT)]
         self.idle = list(self.stages)  # The warmest is last.
+        self.holders: list[QueuedSave] = []
 
     def lane(self, name: str) -> list[QueuedSave]:
         return [save for save in self.saves if save.lane == name]
@@ -35,13 +38,14 @@ _queue = _SaveQueue()
 def lane_of(place: Location) -> str:
     """Name a place's filesystem. Links, and schemes such as `fsspec+file`, give it many names."""
     scheme, authority = place.mount.key
-    return f"{scheme.rpartition('+')[2]}://{authority}"
+    scheme = _ALIASES.get(inner := scheme.rpartition("+")[2], inner)
+    return f"{scheme}://{'' if scheme == 'file' else authority}"
 
 
 class QueuedSave:
     """One asynchronous save. It holds its stage from its creation until it ends or is dropped.
 
-    Rather than wait for another filesystem's saves, it goes without a stage.
+    Rather than wait for another filesystem's saves, which may be far slower, it goes without one.
     """
 
     def __init__(self, place: Location) -> None:
@@ -49,8 +53,14 @@ class QueuedSave:
         self.thread: threading.Thread | None = None
         self._queue = queue = _queue
         with queue.changed:
-            queue.changed.wait_for(lambda: queue.idle or not queue.lane(self.lane))
+            queue.changed.wait_for(lambda: queue.idle or not any(map(self._awaits, queue.holders)))
             self.stage = queue.idle.pop() if queue.idle else None
+            if self.stage:
+                queue.holders.append(self)
+
+    def _awaits(self, other: QueuedSave) -> bool:
+        """Whether to wait for another save's stage: it comes first anyway, or is the quicker."""
+        return other.lane == self.lane or (is_remote(self.place) and not is_remote(other.place))
 
     def drop(self) -> None:
         """Give up a save, unless it is under way."""
@@ -105,6 +115,7 @@ class QueuedSave:
                 self._queue.saves.remove(self)
             if self.stage:
                 self._queue.idle.append(self.stage)
+                self._queue.holders.remove(self)
                 self.stage = None
             self._queue.changed.notify_all()
 

@@ -71,4 +71,8 @@ def _find_defect(op: Op) -> str | None:
         return "needs a function for its shape rule"
     if not (op.gradient is None or callable(op.gradient)):
         return "needs a function, or None, for its gradient"
+    if op.composite and not op.expand:
+        return "is composite, and so needs an expand"
+    if op.stops_gradient and op.expand:
+        return "cannot stop a gradient, since a tape sees only the ops of its expand"
     return None

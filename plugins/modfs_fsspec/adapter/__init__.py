@@ -1,7 +1,6 @@
 """modfs in fsspec."""
 
-# Stored pickles look for `_rebuild` here, and installed entry points for the classes.
-from modfs_fsspec.adapter.filesystem import (  # noqa: F401
+from modfs_fsspec.adapter.filesystem import (
     Adapter,
     FileAdapter,
     GSAdapter,
@@ -11,3 +10,7 @@ from modfs_fsspec.adapter.filesystem import (  # noqa: F401
 )
 
 __all__ = ["register"]
+
+# Pickles, fsspec's JSON and entry points look for them here, wherever they are defined.
+for _stored in Adapter, FileAdapter, GSAdapter, MemoryAdapter, _rebuild:
+    _stored.__module__ = __name__

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import Future, wait
 
@@ -13,6 +14,7 @@ from modfs import checkpoint
 from modfs.checkpoint.frameworks.lookup import kind_named
 from modfs.checkpoint.saving import queue, staging
 from modfs.errors import InvalidArgument, PermissionDenied, ResourceExhausted
+from modfs.threads import map_in_threads
 from modfs_conformance import faults
 from tests.checkpoint.support import assert_same, random_array
 
@@ -125,9 +127,47 @@ def test_all_filesystems_share_the_bound_on_copies(gs_root, memory_root, file_ro
     wait(held)
 
 
-def test_two_schemes_for_one_store_share_a_lane(file_root, gate):
+def test_a_remote_save_waits_for_a_local_ones_stage_and_not_for_its_own_upload(
+    file_root, gs_root, gate
+):
+    upload = threading.Event()
+    for n in 1, 2:
+        checkpoint.save_async(file_root, state(n), progress=gate.hold)
+    threading.Timer(0.1, gate.set).start()
+    future = checkpoint.save_async(gs_root, state(3), progress=lambda *_: upload.wait(2))
+    assert not future.done()
+    upload.set()
+    future.result()
+
+
+def test_threads_that_call_at_once_all_save_in_the_background(file_root, monkeypatch):
+    fill, savers = staging.Stage.fill, set()
+    monkeypatch.setattr(staging.Stage, "fill", lambda *args: (time.sleep(0.05), fill(*args)))
+
+    def save(n):
+        return checkpoint.save_async(
+            file_root, {"n": n}, progress=lambda *_: savers.add(threading.current_thread().name)
+        )
+
+    wait(map_in_threads(save, range(4), 4))
+    assert savers == {"modfs-save"}
+
+
+def test_a_failure_that_is_kept_does_not_keep_the_copy(file_root, stages):
+    def fail(done, total):
+        if done:
+            raise PermissionDenied("no")
+
+    future = checkpoint.save_async(file_root, state(1), progress=fail)
+    assert isinstance(future.exception(), PermissionDenied)
+    checkpoint.release_staging()
+    assert is_freed(stages[0])
+
+
+@pytest.mark.parametrize("prefix", ["fsspec+file://", "file://localhost", "local://"])
+def test_two_schemes_for_one_store_share_a_lane(file_root, gate, prefix):
     first = checkpoint.save_async(file_root, state(1), progress=gate.hold)
-    second = checkpoint.save_async(f"fsspec+file://{file_root}", state(2))
+    second = checkpoint.save_async(prefix + file_root, state(2))
     assert not wait([second], timeout=0.3).done
     gate.set()
     first.result(), second.result()

@@ -75,6 +75,12 @@ def test_a_module_without_a_file_loads_but_is_no_source():
         ("yield CUBE", errors.AlreadyExists, "named Cube"),
         ("yield 'Square'", errors.InvalidArgument, "not an rt.Op"),
         ("yield rt.Op('Square', None, abs)", errors.InvalidArgument, "Square.*kernel"),
+        ("yield rt.Op('Square', abs, abs, composite=True)", errors.InvalidArgument, "an expand"),
+        (
+            "yield rt.Op('Square', None, abs, expand=abs, stops_gradient=True)",
+            errors.InvalidArgument,
+            "cannot stop a gradient",
+        ),
         ("yield rt.Op('a:b', abs, abs)", errors.InvalidArgument, "needs a name"),
         ("raise KeyError('oops')", errors.FailedPrecondition, "KeyError: 'oops'"),
         ("yield (", errors.FailedPrecondition, "SyntaxError"),
