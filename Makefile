@@ -2,20 +2,24 @@
 # the interpreter for new ones.
 PYTHON ?= python3
 
-.PHONY: help demo test test-large lint bench
+.PHONY: help demo test test-integrations test-large lint bench
 
 help:
-	@echo "make demo        save and load a real model, on disk and on a local gs:// server"
-	@echo "make test        run the tests"
-	@echo "make test-large  run the tests that download large models or move gigabytes"
-	@echo "make lint        check style, formatting, types and the direction of imports"
-	@echo "make bench       measure against peers; ONLY='files startup' picks groups"
+	@echo "make demo               save and load a real model, on disk and on a local gs:// server"
+	@echo "make test               run the tests"
+	@echo "make test-integrations  run the tests that need other frameworks"
+	@echo "make test-large         run the tests that download large models or move gigabytes"
+	@echo "make lint               check style, formatting, types and the direction of imports"
+	@echo "make bench              measure against peers; ONLY='files startup' picks groups"
 
 demo: .venv-demo/.installed
 	@.venv-demo/bin/python examples/demo.py
 
 test: .venv/.installed
 	.venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadscope --durations 10
+
+test-integrations: .venv-integrations/.installed
+	.venv-integrations/bin/python -m pytest tests/integrations --numprocesses auto --maxprocesses 4 --dist loadscope
 
 test-large: .venv/.installed
 	.venv/bin/python -m pytest -m large
@@ -30,6 +34,7 @@ bench: .venv-bench/.installed
 	@.venv-bench/bin/python -m benchmarks $(ONLY)
 
 .venv/.installed: EXTRA = test
+.venv-integrations/.installed: EXTRA = integrations
 .venv-demo/.installed: EXTRA = demo
 .venv-bench/.installed: EXTRA = bench
 
