@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from contextlib import closing
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from modfs.caller import warn
 from modfs.checkpoint.format import index
@@ -13,10 +13,10 @@ from modfs.checkpoint.format.index import SINGLE_NAME, Index
 from modfs.checkpoint.format.limits import check_tensor_count
 from modfs.checkpoint.format.names import abridge
 from modfs.checkpoint.sources.base import Source
+from modfs.checkpoint.sources.formats import Folder, Format, Root
 from modfs.checkpoint.sources.native import NativeSource
 from modfs.checkpoint.sources.safetensors import SafetensorsSource, shard_names
-from modfs.checkpoint.sources.tensorflow.index import latest_prefix
-from modfs.checkpoint.sources.tensorflow.source import INDEX_SUFFIX, TensorFlowSource
+from modfs.checkpoint.sources.tensorflow.finding import TENSORFLOW
 from modfs.checkpoint.sources.torch.file import SIGNS
 from modfs.checkpoint.sources.torch.source import TorchSource
 from modfs.errors import Changed, DataLoss, InvalidArgument, NotFound
@@ -28,25 +28,6 @@ _T = TypeVar("_T")
 _MAX_ATTEMPTS = 100
 _ANY_SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
 _TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
-_TENSORFLOW_STATE = "checkpoint"
-_TENSORFLOW_DATA = re.compile(r"\.data-\d{5}-of-\d{5}$")
-
-
-class _Root(NamedTuple):
-    """The file from which all else is found: an index with its bytes, or a file of tensors."""
-
-    directory: Location
-    name: str
-    data: bytes | None
-
-
-class _Format(NamedTuple):
-    usual: tuple[str, ...]
-    """The names that its root has in a directory, best first."""
-    suffixes: tuple[str, ...]
-    """Failing those, a file with one of these is its root, if it is the only one."""
-    recognizes: Callable[[_Root], bool]
-    open: Callable[[_Root, bool], Source]
 
 
 def with_source(
@@ -71,7 +52,7 @@ def with_source(
     raise Changed(f"it was overwritten during each of {_MAX_ATTEMPTS} reads", location.uri)
 
 
-def _open_safetensors(root: _Root, verify: bool) -> Source:
+def _open_safetensors(root: Root, verify: bool) -> Source:
     """Open one file, or an index in Hugging Face's layout, which ours has too."""
     directory = root.directory
     if root.data is None:
@@ -88,81 +69,71 @@ def _open_safetensors(root: _Root, verify: bool) -> Source:
     return reader(directory, names, parsed.weight_map, verify)
 
 
-def _is_torch_save(file: Location) -> bool:
-    try:
-        return bool(SIGNS.match(file.read_bytes(0, 16)))
-    except NotFound:
-        return False  # A link to a missing file, which the other reader explains.
+SAFETENSORS = Format(
+    recognizes=lambda root: root.ends_in(".safetensors") or is_index(root.name),
+    open=_open_safetensors,
+    offers=lambda folder: folder.ending_in(".safetensors", ".safetensors.index.json"),
+    is_index=is_index,
+)
+TORCH_SAVE = Format(
+    recognizes=lambda root: bool(SIGNS.match(root.head)),
+    open=lambda root, verify: TorchSource(root.directory, [root.name], {}, verify),
+    offers=lambda folder: [],
+)
 
-
+# The first row that recognizes a file opens it, so a zip of another kind goes above TORCH_SAVE.
 _FORMATS = (
-    _Format(
-        (INDEX_NAME, SINGLE_NAME),
-        (".safetensors", ".safetensors.index.json"),  # Such as adapter_model.safetensors.
-        lambda root: root.name.endswith(".safetensors") or is_index(root.name),
-        _open_safetensors,
-    ),
-    _Format(
-        ("pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin"),
-        (),
-        lambda root: root.data is None and _is_torch_save(root.directory.child(root.name)),
-        lambda root, verify: TorchSource(root.directory, [root.name], {}, verify),
-    ),
-    _Format(
-        ("saved_model.pb", _TENSORFLOW_STATE),
-        (INDEX_SUFFIX,),
-        lambda root: root.name.endswith(INDEX_SUFFIX),
-        lambda root, verify: TensorFlowSource(root.directory, root.name, root.data or b"", verify),
-    ),
+    SAFETENSORS,
+    TENSORFLOW,
+    TORCH_SAVE,
 )
 
 
-def _find_root(location: Location) -> _Root:
+def _find_root(location: Location) -> Root:
     if (data := index.read(location.child(INDEX_NAME))) is not None:
-        return _Root(location, INDEX_NAME, data)
-    directory, name = _find_file(location)
-    if not (is_index(name) or name.endswith(INDEX_SUFFIX)):
-        return _Root(directory, name, None)
-    if (data := index.read(directory.child(name))) is None:
-        raise DataLoss("the index is a link to a missing file", directory.child(name).uri)
-    return _Root(directory, name, data)
+        return Root(location, INDEX_NAME, data)
+    root = _find_file(location)
+    if any(each.is_index(root.name) for each in _FORMATS):
+        root.data = index.read(root.file)
+        if root.data is None:
+            raise DataLoss("the index is a link to a missing file", root.file.uri)
+    return root
 
 
-def _find_file(location: Location) -> tuple[Location, str]:
+def _find_file(location: Location) -> Root:
     try:
         is_dir = location.stat().is_dir
     except NotFound:
-        name = location.name + INDEX_SUFFIX  # TensorFlow's prefix names no file.
-        if location.name and location.parent.child(name).stat_if_any():
-            return location.parent, name
+        if location.name and (root := _follow(Root(location.parent, location.name))):
+            return root
         raise
-    if is_dir:
-        directory, name = location, _choose_file(location)
-    else:
-        directory = location.parent
-        name = _TENSORFLOW_DATA.sub(INDEX_SUFFIX, location.name)
-    if name == "saved_model.pb":
-        name = "variables/variables.index"
-    elif name == _TENSORFLOW_STATE:
-        state = directory.child(name)
-        if not _is_torch_save(state):
-            name = latest_prefix(state.read_bytes(0, 1 << 20), state.uri) + INDEX_SUFFIX
-    if name.endswith(INDEX_SUFFIX) and not directory.child(name).stat_if_any():
-        raise DataLoss("the TensorFlow checkpoint's index is missing", directory.child(name).uri)
-    return directory, name
+    file = (
+        Root(location, _choose_file(location)) if is_dir else Root(location.parent, location.name)
+    )
+    return _follow(file) or file
+
+
+def _follow(file: Root) -> Root | None:
+    return next(filter(None, (each.leads_to(file) for each in _FORMATS)), None)
 
 
 def _choose_file(directory: Location) -> str:
-    names = sorted(entry.name for entry in directory.list_dir() if not entry.is_dir)
+    entries = [entry for entry in directory.list_dir() if not entry.name.startswith("._")]
+    names = sorted(entry.name for entry in entries if not entry.is_dir)
+    folder = Folder(directory, names, sorted(entry.name for entry in entries if entry.is_dir))
     is_unfinished = any(map(SHARD_NAME.fullmatch, names))  # Then no older format stands in.
-    for usual, suffixes, *_ in _FORMATS[: 1 if is_unfinished else None]:
-        others = [n for n in names if n.endswith(suffixes) and not _ANY_SHARD.fullmatch(n)]
-        candidates = [name for name in usual if name in names][:1] or others
-        if len(candidates) == 1:
-            return candidates[0]
-        if candidates:
-            message = f"several files could be meant; name one: {abridge(candidates)}"
-            raise InvalidArgument(message, directory.uri)
+    older = "pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin"
+    candidates = folder.first_of(INDEX_NAME, SINGLE_NAME, *() if is_unfinished else older) or [
+        name
+        for each in _FORMATS[: 1 if is_unfinished else None]
+        for name in each.offers(folder)
+        if not _ANY_SHARD.fullmatch(name)
+    ]
+    if len(candidates) == 1:
+        return candidates[0]
+    if candidates:
+        message = f"several files could be meant; name one: {abridge(candidates)}"
+        raise InvalidArgument(message, directory.uri)
     if is_unfinished:
         reason = f"there are shards but no {INDEX_NAME}, so no save here has finished"
     elif any(map(_ANY_SHARD.fullmatch, names)):
