@@ -21,6 +21,7 @@ from modfs.abi import Capability, FileStat
 from modfs.errors import Error
 from modfs.files.content import map, open, read_bytes, write_bytes
 from modfs.files.copying.one import copy, rename
+from modfs.files.copying.sync import SyncResult, sync
 from modfs.files.copying.trees import copytree, move
 from modfs.files.directories import (
     capabilities,
@@ -46,6 +47,7 @@ __all__ = [
     "Capability",
     "Error",
     "FileStat",
+    "SyncResult",
     "abi",
     "capabilities",
     "configure",
@@ -72,6 +74,7 @@ __all__ = [
     "rmtree",
     "schemes",
     "stat",
+    "sync",
     "walk",
     "write_bytes",
 ]

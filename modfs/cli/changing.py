@@ -122,15 +122,19 @@ def _true_path(location: Location) -> str:
     return uris.clean(location.path)
 
 
-def _is_covered(directory: Location, paths: set[str], parents: set[str]) -> bool:
+def _is_covered(top: Location, paths: set[str], parents: set[str]) -> bool:
     """Whether deleting `paths`, which lie below `parents`, leaves nothing in a directory."""
-    try:
-        entries = directory.list_dir()
-    except modfs.errors.PermissionDenied:
-        return False
-    if _is_local(directory) and directory.path == "/":  # The shell's * skips hidden names.
-        entries = [entry for entry in entries if not entry.name.startswith(".")]
-    spared = [e for e in entries if uris.join(directory.path, e.name) not in paths]
-    return all(e.is_dir and uris.join(directory.path, e.name) in parents for e in spared) and all(
-        _is_covered(directory.child(entry.name), paths, parents) for entry in spared
-    )
+    pending = [top]
+    while pending:
+        directory = pending.pop()
+        try:
+            entries = directory.list_dir()
+        except modfs.errors.PermissionDenied:
+            return False
+        if _is_local(directory) and directory.path == "/":  # The shell's * skips hidden names.
+            entries = [entry for entry in entries if not entry.name.startswith(".")]
+        spared = [e for e in entries if uris.join(directory.path, e.name) not in paths]
+        if not all(e.is_dir and uris.join(directory.path, e.name) in parents for e in spared):
+            return False
+        pending += [directory.child(entry.name) for entry in spared]
+    return True

@@ -24,15 +24,25 @@ from modfs.cli.operands import (
 )
 from modfs.cli.piping import STANDARD_STREAM, receive_from_stdin, send_to_stdout
 from modfs.errors import FailedPrecondition, InvalidArgument, IsADirectory, NotADirectory, NotFound
+from modfs.files.copying.checkpoints import parts_among
 from modfs.files.copying.one import is_same
 from modfs.files.copying.order import COMMITTING, COPY_ORDER, Role, role_of
+from modfs.files.copying.trees import copy_some, move_some
 from modfs.files.location import Location, locate
+from modfs.files.progress import Progress
 from modfs.threads import map_in_threads
 
 _sources_argument = click.argument("words", metavar="SRC...", nargs=-1, required=True, type=URI)
 _exact_option = click.option(
     "-T", "--no-target-directory", "exact", is_flag=True, help="DST is the new name itself."
 )
+
+
+class _Verb(NamedTuple):
+    description: str
+    file: Callable[..., None]
+    tree: Callable[..., None]
+    some: Callable[[Location, set[str], Location, Progress], None]
 
 
 class _Transfer(NamedTuple):
@@ -75,7 +85,8 @@ def cp(words: tuple[str, ...], dst: str, recursive: bool, exact: bool, no_glob: 
     operands = expand(words, no_glob, failures)
     operands = outermost(operands) if recursive else operands
     transfers = _assign_targets(operands, len(words), locate(dst), exact, check, failures)
-    _run("Copying", transfers, modfs.copy, modfs.copytree, failures)
+    verb = _Verb("Copying", modfs.copy, modfs.copytree, copy_some)
+    _run(verb, transfers, _are_several(operands, len(words)), failures)
 
 
 @click.command(cls=Command)
@@ -103,7 +114,12 @@ def mv(words: tuple[str, ...], dst: str, exact: bool, no_glob: bool) -> None:
     failures = Failures()
     operands = outermost(expand(words, no_glob, failures))
     transfers = _assign_targets(operands, len(words), locate(dst), exact, check, failures)
-    _run("Moving", transfers, modfs.move, modfs.move, failures)
+    verb = _Verb("Moving", modfs.move, modfs.move, move_some)
+    _run(verb, transfers, _are_several(operands, len(words)), failures)
+
+
+def _are_several(operands: list[Operand], words: int) -> bool:
+    return words > 1 or any(operand.searched is not None for operand in operands)
 
 
 def _assign_targets(
@@ -133,7 +149,7 @@ def _assign_targets(
             sources.append((operand.location, stat))
     if not sources:
         return []
-    several = words > 1 or operands[0].searched is not None
+    several = _are_several(operands, words)
     into = not exact and _is_directory(destination, several, sources[0][1].is_dir)
 
     by_target: dict[str, list[_Transfer]] = defaultdict(list)
@@ -181,44 +197,82 @@ def _uncontested(rivals: list[_Transfer], failures: Failures) -> list[_Transfer]
     return []
 
 
-def _run(
-    description: str,
-    transfers: list[_Transfer],
-    for_file: Callable[..., None],
-    for_tree: Callable[..., None],
-    failures: Failures,
-) -> None:
-    files = [transfer for transfer in transfers if not transfer.stat.is_dir]
-    trees = [transfer for transfer in transfers if transfer.stat.is_dir]
+def _bundle(transfers: list[_Transfer]) -> tuple[list[_Transfer], list[list[_Transfer]]]:
+    """Set apart the parts of each checkpoint or run. They travel together, as in a tree."""
+    siblings: dict[tuple[tuple[str, str], str], dict[str, _Transfer]] = defaultdict(dict)
+    singles: list[_Transfer] = []
+    for transfer in transfers:
+        source = transfer.source
+        if last_name(source.uri) == transfer.target.name:
+            siblings[source.mount.key, source.parent.path][source.name] = transfer
+        else:
+            singles.append(transfer)
+    bundles = []
+    for group in siblings.values():
+        directory = next(iter(group.values())).source.parent
+        if parts := parts_among(directory, {name: each.stat for name, each in group.items()}):
+            bundles.append([group.pop(name) for name in sorted(parts)])
+        singles += group.values()
+    return singles, bundles
+
+
+class _TotalProgress:
+    """Adds up the progress of several calls, of which only some know their sizes beforehand."""
+
+    def __init__(self, report: Progress, total: int) -> None:
+        self._report, self._done, self._total = report, 0, total
+        self._lock = threading.Lock()
+
+    def part(self, size: int) -> Progress:
+        """Return the callback for one call, of which `size` bytes are in the total already."""
+        seen = 0, size
+
+        def progress(done: int, total: int) -> None:
+            nonlocal seen
+            with self._lock:
+                self._done += done - seen[0]
+                self._total += total - seen[1]
+                seen = done, total
+                self._report(self._done, self._total)
+
+        return progress
+
+
+def _run(verb: _Verb, transfers: list[_Transfer], several: bool, failures: Failures) -> None:
+    # A file that is named alone goes unchecked, which is how a damaged checkpoint is salvaged.
+    singles, bundles = _bundle(transfers) if several else (transfers, [])
+    files = [transfer for transfer in singles if not transfer.stat.is_dir]
+    trees = [transfer for transfer in singles if transfer.stat.is_dir]
     threads = max((end.fs.concurrency for f in files for end in (f.source, f.target)), default=1)
-    all_done, all_total = 0, sum(file.stat.size for file in files)
-    lock = threading.Lock()
+    left_out: list[_Transfer] = []
+
+    def fit(batch: list[_Transfer], has_failed: bool) -> list[_Transfer]:
+        """Return those that may go. After a failure, no file that commits others may."""
+        going: list[_Transfer] = []
+        for each in batch:
+            commits = not each.stat.is_dir and role_of(each.target.name) in COMMITTING
+            (left_out if commits and has_failed else going).append(each)
+        return going
 
     def run(transfer: _Transfer) -> None:
         source, stat, target = transfer
-        seen = (0, 0 if stat.is_dir else stat.size)
-
-        def progress(done: int, total: int) -> None:
-            nonlocal all_done, all_total, seen
-            with lock:
-                all_done += done - seen[0]
-                all_total += total - seen[1]
-                seen = done, total
-                report(all_done, all_total)
-
+        call, size = (verb.tree, 0) if stat.is_dir else (verb.file, stat.size)
         with failures.reported():
-            (for_tree if stat.is_dir else for_file)(source.uri, target.uri, progress=progress)
+            call(source.uri, target.uri, progress=progress.part(size))
 
-    left_out: list[_Transfer] = []
-    with progress_bar(description) as report:
+    with progress_bar(verb.description) as report:
+        progress = _TotalProgress(report, sum(file.stat.size for file in files))
         for role in COPY_ORDER:
             batch = [file for file in files if role_of(file.target.name) is role]
-            if role in COMMITTING and failures.any:
-                left_out += batch
-            else:
-                map_in_threads(run, batch, threads)
+            map_in_threads(run, fit(batch, failures.any), threads)
             for tree in trees if role is Role.CONTENT else ():  # Each has threads of its own.
                 run(tree)
+        for bundle in [fit(bundle, failures.any) for bundle in bundles]:
+            if bundle:
+                source, _, target = bundle[0]
+                names = {each.source.name for each in bundle}
+                with failures.reported():
+                    verb.some(source.parent, names, target.parent, progress.part(0))
     for file in left_out:
         message = "left out, since an index without all its files would break a checkpoint"
         failures.report(FailedPrecondition(message, file.source.uri))

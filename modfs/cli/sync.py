@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import click
 
+import modfs
 from modfs import uri as uris
 from modfs.cli.common import URI, Command, format_size, printable, progress_bar
-from modfs.files.copying.sync import Sync
 
 
 @click.command(cls=Command)
@@ -20,7 +20,7 @@ def sync(src: str, dst: str, delete: bool, allow_empty: bool, dry_run: bool, qui
     """Make the directory DST hold what the directory SRC does, copying only what differs.
 
     A file is skipped only on equal checksums or equal bytes. A checkpoint in DST loads at every
-    moment, and after an interruption, running this again finishes the job.
+    moment, and a damaged one in SRC is refused. After an interruption, run this again.
 
     \b
     Examples:
@@ -30,15 +30,22 @@ def sync(src: str, dst: str, delete: bool, allow_empty: bool, dry_run: bool, qui
     if allow_empty and not delete:
         raise click.UsageError("--allow-empty needs --delete.", click.get_current_context())
     with progress_bar("Comparing" if dry_run else "Syncing") as progress:
-        syncer = Sync(delete, allow_empty, dry_run, quick, progress)
-        syncer.run(src, dst)
+        result = modfs.sync(
+            src,
+            dst,
+            delete=delete,
+            allow_empty=allow_empty,
+            dry_run=dry_run,
+            quick=quick,
+            progress=progress,
+        )
     if dry_run:
-        for verb, names in ("copy", sorted(syncer.copied)), ("delete", syncer.deleted):
+        for verb, names in ("copy", result.copied), ("delete", result.deleted):
             for name in names:
                 click.echo(printable(f"would {verb} {uris.join(dst, name)}"))
     copied, deleted = ("to copy", "to delete") if dry_run else ("copied", "deleted")
-    size = format_size(sum(syncer.copied.values()))
+    size = format_size(result.copied_bytes)
     click.echo(
-        f"{printable(dst)}: {len(syncer.copied):,} {copied} ({size}),"
-        f" {len(syncer.unchanged):,} unchanged, {len(syncer.deleted):,} {deleted}"
+        f"{printable(dst)}: {len(result.copied):,} {copied} ({size}),"
+        f" {len(result.unchanged):,} unchanged, {len(result.deleted):,} {deleted}"
     )

@@ -6,14 +6,40 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from itertools import zip_longest
 
-import google_crc32c
-
-from modfs.abi import FileStat
+from modfs.abi import Checksum, FileStat
 from modfs.files.location import Location
 
 _BLOCK_SIZE = 4 * 1024 * 1024
 _SAME_MOMENT_NS = 100_000
 """Local files from one tick of the clock have dates this close, in no certain order."""
+
+
+class RunningCrc:
+    """The CRC32C of the bytes so far, in the form in which a store keeps it."""
+
+    def __init__(self) -> None:
+        self._value = 0
+
+    def extend(self, data: bytes | memoryview) -> None:
+        import google_crc32c  # Too slow to load with modfs.
+
+        self._value = google_crc32c.extend(self._value, bytes(data))
+
+    @property
+    def checksum(self) -> Checksum:
+        return Checksum("crc32c", f"{self._value:08x}")
+
+
+def keeps_crc(stat: FileStat) -> bool:
+    return stat.checksum is not None and stat.checksum.algorithm == "crc32c"
+
+
+def looks_current(source: FileStat, copy: FileStat) -> bool:
+    """Whether a copy has the right size and was written later, and no checksum tells against it."""
+    ours, theirs = source.checksum, copy.checksum
+    if ours and theirs and ours.algorithm == theirs.algorithm and ours != theirs:
+        return False
+    return source.size == copy.size and 0 < source.mtime_ns < copy.mtime_ns - _SAME_MOMENT_NS
 
 
 def are_equal(
@@ -28,16 +54,16 @@ def are_equal(
         return False
     if old.checksum and new.checksum and old.checksum.algorithm == new.checksum.algorithm:
         return old.checksum == new.checksum
-    if quick and 0 < new.mtime_ns < old.mtime_ns - _SAME_MOMENT_NS:
+    if quick and looks_current(new, old):
         return True
     for (_, kept), (other, _) in (source, target), (target, source):
-        if kept.checksum and kept.checksum.algorithm == "crc32c":
-            crc = 0
+        if keeps_crc(kept):
+            crc = RunningCrc()
             with closing(_blocks(other)) as blocks:
                 for block in blocks:
-                    crc = google_crc32c.extend(crc, block)
+                    crc.extend(block)
                     advance(len(block))
-            return f"{crc:08x}" == kept.checksum.value
+            return crc.checksum == kept.checksum
     with closing(_blocks(source[0])) as ours, closing(_blocks(target[0])) as theirs:
         for block, twin in zip_longest(ours, theirs, fillvalue=b""):
             if block != twin:

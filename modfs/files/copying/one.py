@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 
-from modfs.abi import Capability, FileStat, WriteMode, WriteOptions
-from modfs.errors import Error, InvalidArgument, IsADirectory
+from modfs.abi import Capability, Entry, FileStat, WriteMode, WriteOptions
+from modfs.errors import Changed, Error, InvalidArgument, IsADirectory, NotADirectory, NotFound
+from modfs.files import conditional
 from modfs.files.content import prepare_write
+from modfs.files.copying.order import is_ours, is_weights
 from modfs.files.location import Location, locate
 from modfs.files.progress import Meter, Progress
 from modfs.uri import URILike
@@ -23,7 +26,7 @@ def copy(
     """Copy one file between any two schemes. The copy keeps neither mode nor mtime.
 
     After a failure, `dst` is as it was or is the whole new file. If both names are one file,
-    nothing changes.
+    nothing changes. Nothing is verified, so this can salvage the files of a damaged checkpoint.
 
     Args:
         src: The file to copy.
@@ -43,7 +46,7 @@ def copy(
     if not is_same(source, stat, target):
         prepare_write(target, Capability.WRITE, parents, durable)
         with Meter(progress, stat.size) as meter:
-            copy_file(source, target, stat.size, durable, meter.advance)
+            copy_file(source, target, stat.size, durable, meter.advance, guarded_link(target))
 
 
 def rename(src: URILike, dst: URILike, *, parents: bool = False, durable: bool = False) -> None:
@@ -92,10 +95,43 @@ def is_same(source: Location, stat: FileStat, target: Location) -> bool:
     return other is not None and other.identity == stat.identity
 
 
+def check_unchanged(source: Location, before: FileStat) -> None:
+    now = source.stat()
+    if (now.version, now.size) != (before.version, before.size):
+        raise Changed("the file changed while it was being copied", source.uri)
+
+
+def link_at(location: Location) -> Entry | None:
+    """Describe the link that has this name, if one does. Only a listing tells."""
+    if not location.has(Capability.IMPLICIT_DIRECTORIES):
+        with suppress(NotFound, NotADirectory):
+            for entry in location.parent.list_dir():
+                if entry.is_link and entry.name == location.name:
+                    return conditional.with_stat(location.parent, entry)
+    return None
+
+
+def guarded_link(target: Location) -> Entry | None:
+    """Describe the link at `target`, if writing through it could change another checkpoint."""
+    return link_at(target) if is_ours(target.name) or is_weights(target.name) else None
+
+
+def write_options(target: Location, size: int, durable: bool, link: Entry | None) -> WriteOptions:
+    """Return how to write a copy. If `link` is given, the copy takes the place of that link."""
+    if link:
+        return conditional.options_for(target, link)._replace(size_hint=size)
+    return WriteOptions(WriteMode.REPLACE, durable, size)
+
+
 def copy_file(
-    source: Location, target: Location, size: int, durable: bool, advance: Callable[[int], None]
+    source: Location,
+    target: Location,
+    size: int,
+    durable: bool,
+    advance: Callable[[int], None],
+    link: Entry | None = None,
 ) -> None:
-    options = WriteOptions(WriteMode.REPLACE, durable, size)
+    options = write_options(target, size, durable, link)
     try:
         target.change(target.fs.copy_from, source.fs, source.path, target.path, options, advance)
     except Error as error:

@@ -2,6 +2,9 @@
 
 Whatever writes, copies or deletes a checkpoint asks here. Work that keeps this order can stop at
 any moment, and leaves nothing that passes for whole or for damaged when it is neither.
+
+A lower step can make a higher one void, by its record or by its epoch. So a run's steps commit one
+after another in rising order, and are deleted in falling order.
 """
 
 from __future__ import annotations
@@ -9,6 +12,7 @@ from __future__ import annotations
 import enum
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal
 
@@ -62,6 +66,8 @@ def committed_ids(names: Iterable[str]) -> set[str]:
 class Role(enum.Enum):
     """What a file is to the checkpoint in its directory."""
 
+    CLAIM = enum.auto()
+    """It belongs to the whole run, and no step should be there without the claim that it names."""
     RECORD = enum.auto()
     """It says that the directory is a manager's, so it comes first and goes last."""
     CONTENT = enum.auto()
@@ -72,23 +78,56 @@ class Role(enum.Enum):
     """It says that an index was there, so it must not arrive before that index."""
 
 
-COPY_ORDER = Role.RECORD, Role.CONTENT, Role.INDEX, Role.MARK
-DELETION_ORDER = Role.INDEX, Role.CONTENT, Role.MARK, Role.RECORD
+COPY_ORDER = Role.CLAIM, Role.RECORD, Role.CONTENT, Role.INDEX, Role.MARK
+DELETION_ORDER = Role.INDEX, Role.CONTENT, Role.MARK, Role.RECORD, Role.CLAIM
 COMMITTING = Role.INDEX, Role.MARK
 """The roles of the files that stay behind if a neighbour could not be copied."""
 
 
 def role_of(path: str) -> Role:
-    name = posixpath.basename(path)
+    directory, _, name = path.rpartition("/")
     if name.endswith(".index.json"):
         return Role.INDEX
     if name == RECORD_NAME:
         return Role.RECORD
+    if CLAIM_NAME.fullmatch(name) and posixpath.basename(directory) == CLAIMS_NAME:
+        return Role.CLAIM
     return Role.MARK if MARK_NAME.fullmatch(name) else Role.CONTENT
 
 
 def is_index(path: str) -> bool:
     return role_of(path) is Role.INDEX
+
+
+def is_notice(path: str) -> bool:
+    return NOTICE_NAME.fullmatch(path.rpartition("/")[2]) is not None
+
+
+def is_weights(path: str) -> bool:
+    """Whether a file is a checkpoint's by its name alone, even if no index names it."""
+    name = path.rpartition("/")[2]
+    return name == SINGLE_NAME or SHARD_NAME.fullmatch(name) is not None
+
+
+def step_number(directory: str) -> int | None:
+    match = STEP_NAME.fullmatch(posixpath.basename(directory))
+    return int(match["number"]) if match else None
+
+
+def runs_among(directories: Iterable[str]) -> dict[str, dict[int, str]]:
+    """For each directory that holds steps, return those by their numbers, in rising order."""
+    runs: dict[str, dict[int, str]] = defaultdict(dict)
+    steps = [(number, name) for name in directories if (number := step_number(name)) is not None]
+    for number, name in sorted(steps):
+        runs[posixpath.dirname(name)][number] = name
+    return dict(runs)
+
+
+def in_sequences(directories: Iterable[str]) -> list[list[str]]:
+    """Line up directories to commit, or backwards to delete. No sequence waits for another."""
+    directories = sorted(directories)
+    alone = [[name] for name in directories if step_number(name) is None]
+    return [*([*steps.values()] for steps in runs_among(directories).values()), *alone]
 
 
 def in_order(paths: Iterable[str], order: Iterable[Role]) -> dict[Role, list[str]]:

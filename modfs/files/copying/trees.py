@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import errno
-import posixpath
+from collections.abc import Collection
 from contextlib import suppress
-from typing import NamedTuple
+from posixpath import dirname
 
 from modfs import uri as uris
 from modfs.abi import Capability, Entry, FileStat
 from modfs.errors import (
-    Changed,
     DirectoryNotEmpty,
     Error,
     FailedPrecondition,
@@ -21,16 +20,25 @@ from modfs.errors import (
     Unimplemented,
 )
 from modfs.files.content import prepare_write
-from modfs.files.copying.indexes import HeldIndex
-from modfs.files.copying.one import copy_file, is_same, rename_with
-from modfs.files.copying.order import COMMITTING, COPY_ORDER, DELETION_ORDER, in_order, is_index
+from modfs.files.copying.carrier import Job
+from modfs.files.copying.listings import PASSES, Destination, Tree
+from modfs.files.copying.one import (
+    check_unchanged,
+    copy_file,
+    guarded_link,
+    is_same,
+    link_at,
+    rename_with,
+)
+from modfs.files.copying.order import CLAIMS_NAME, Role, role_of, runs_among, step_number
+from modfs.files.copying.removal import delete_in_order
+from modfs.files.copying.resumption import warn_if_resumed_elsewhere, warn_of_other_resumes
+from modfs.files.copying.steps import read_step, resumed_from
+from modfs.files.copying.tree_copy import TreeCopy, linked
 from modfs.files.location import Location, locate
 from modfs.files.progress import Meter, Progress
 from modfs.threads import map_in_threads
 from modfs.uri import URILike
-
-# These concern one entry, so the rest of the tree is still worth copying.
-_LOCAL_TROUBLE = FailedPrecondition, InvalidArgument, NotFound, PermissionDenied
 
 
 def copytree(
@@ -44,7 +52,8 @@ def copytree(
     """Copy what is in one directory into another, between any two schemes.
 
     Links to files are followed. Any other link, and any entry that cannot be copied, is an error
-    once the rest is done. A checkpoint's index is copied after its shards, and never without them.
+    once the rest is done. A checkpoint is verified as it passes, and its index is copied only after
+    all its shards.
 
     Args:
         src: The directory to copy.
@@ -58,15 +67,17 @@ def copytree(
         NotFound: `src` is missing, or the parent of `dst` is.
         NotADirectory: `src` or `dst` is a file.
         InvalidArgument: `dst` lies inside `src`.
-        FailedPrecondition: An entry is a link to a directory or to nothing.
+        FailedPrecondition: An entry is a link to a directory or to nothing, or a checkpoint would
+            be written through a link in `dst`.
         Changed: A checkpoint was replaced during the copy.
+        DataLoss: A checkpoint in `src` is damaged. It has replaced nothing.
     """
     source, target = locate(src), locate(dst)
-    tree = Tree(source)
+    tree = Tree.steady(source)
     existing = target.stat_if_any()
     if not _overlaps(source, target, existing, tree):
         prepare_write(target, Capability.WRITE, parents, durable)
-        tree.copy_to(target, existing, durable, progress)
+        _copy(Job(durable=durable, progress=progress), tree, target, existing)
 
 
 def move(
@@ -95,6 +106,7 @@ def move(
         FailedPrecondition: A file would replace a directory or the reverse, or a link in a tree
             cannot be copied.
         Changed: A source changed after it was copied, so none was deleted.
+        DataLoss: A checkpoint that had to be copied is damaged, so nothing was deleted.
     """
     source, target = locate(src), locate(dst)
     stat = source.stat()
@@ -104,19 +116,112 @@ def move(
     if stat.is_dir and contains(source, stat, target):
         raise _into_itself(source, target)
     prepare_write(target, Capability.WRITE, parents, durable=True)
-    if _renamed(source, stat, target, durable):
+    link = None if stat.is_dir else guarded_link(target)
+    if not link and _renamed(source, stat, target, durable):
         return
     if stat.is_dir:
         _refuse_link(source)
-        tree = Tree(source)
+        tree = Tree.steady(source)
         existing = target.stat_if_any()
         _overlaps(source, target, existing, tree)
-        tree.delete(tree.copy_to(target, existing, durable=True, progress=progress))
+        _move_by_copying(tree, target, existing, progress)
     else:
         with Meter(progress, stat.size) as meter:
-            copy_file(source, target, stat.size, True, meter.advance)
+            copy_file(source, target, stat.size, True, meter.advance, link)
         check_unchanged(source, stat)
         source.delete_file()
+
+
+def copy_some(
+    source: Location, names: Collection[str], target: Location, progress: Progress | None
+) -> None:
+    """Copy some of what is in one directory into another, as `copytree` would."""
+    _copy(Job(progress=progress), _select(source, names, target), target, target.stat_if_any())
+
+
+def move_some(
+    source: Location, names: Collection[str], target: Location, progress: Progress | None
+) -> None:
+    """Move some of what is in one directory into another, as `move` would."""
+    source.require(Capability.WRITE)
+    for entry in source.list_dir():
+        if entry.is_dir and entry.is_link and entry.name in names:
+            _refuse_link(source.child(entry.name))
+    names = set(names) - _renamed_steps(_select(source, names, target), target)
+    _move_by_copying(Tree.steady(source, names), target, target.stat_if_any(), progress)
+
+
+def _select(source: Location, names: Collection[str], target: Location) -> Tree:
+    target.require(Capability.WRITE)
+    tree = Tree.steady(source, names)
+    for directory in map(source.child, sorted(set(names).intersection(tree.directories))):
+        if (stat := directory.stat_if_any()) and contains(directory, stat, target):
+            raise _into_itself(directory, target)
+    return tree
+
+
+def _copy(job: Job, tree: Tree, target: Location, existing: FileStat | None) -> TreeCopy:
+    """Copy a tree, starting over if a run's writer gets ahead. A move cannot keep up with one."""
+    if existing and not existing.is_dir:
+        raise NotADirectory("a tree cannot replace a file", target.uri)
+    if not (existing or target.has(Capability.IMPLICIT_DIRECTORIES)):
+        target.create_dir()
+    for passes_left in reversed(range(1 if job.moving else PASSES)):
+        destination = Destination(target, existing)
+        copy = TreeCopy(job, tree, destination)
+        destination.list_down_to(copy.guarded_directories)
+        for name in destination.obstacles:
+            tree.trouble[name] = linked(target.child(name))
+        copy.run()
+        if not (passes_left and any(map(_is_in_a_run, tree.overtaken()))):
+            break
+        tree, existing = Tree.steady(tree.root, tree.only), target.stat_if_any()
+    tree.raise_trouble()
+    warn_of_other_resumes(tree.root, copy.held, destination)
+    return copy
+
+
+def _is_in_a_run(name: str) -> bool:
+    return role_of(name) is Role.CLAIM or step_number(dirname(name)) is not None
+
+
+def _move_by_copying(
+    tree: Tree, target: Location, existing: FileStat | None, progress: Progress | None
+) -> None:
+    job, root = Job(durable=True, moving=True, progress=progress), tree.root
+    shared = _copy(job, tree, target, existing).carrier.shared
+    files = {name: file for name, file in tree.files.items() if name not in shared}
+    map_in_threads(lambda file: check_unchanged(*file), files.values(), root.fs.concurrency)
+    seen = {name: Entry(name, is_dir=False, stat=file.stat) for name, file in files.items()}
+    delete_in_order(root, seen | {name: Entry(name, is_dir=False) for name in tree.notices})
+    emptied = [*map(root.child, reversed(tree.directories)), *([root] if tree.only is None else [])]
+    for directory in emptied:
+        if directory.path != "/":
+            with suppress(NotFound, NotADirectory, DirectoryNotEmpty):
+                directory.delete_dir()
+
+
+def _renamed_steps(tree: Tree, target: Location) -> set[str]:
+    """Rename a run's steps in rising order, if both ends then resume rightly at every moment."""
+    source, steps = tree.root, runs_among(tree.directories).get("", {})
+    if source.mount.key != target.mount.key or source.has(Capability.IMPLICIT_DIRECTORIES):
+        return set()
+    kept = runs_among(entry.name for entry in target.list_dir()).get("", {}).keys()
+    if not (steps and kept.isdisjoint(steps)):
+        return set()
+    committed = [step for n, name in steps.items() if (step := read_step(source.child(name), n))]
+    if committed and resumed_from(source, committed) != committed[-1].number:
+        return set()
+    if CLAIMS_NAME in tree.directories:
+        copy_some(source, [CLAIMS_NAME], target, None)
+    renamed = set()
+    for name in steps.values():
+        step = source.child(name)
+        if not _renamed(step, step.stat(), target.child(name), durable=True):
+            return renamed
+        renamed.add(name)
+    warn_if_resumed_elsewhere(source, target, committed, kept)
+    return renamed
 
 
 def _renamed(source: Location, stat: FileStat, target: Location, durable: bool) -> bool:
@@ -133,16 +238,8 @@ def _renamed(source: Location, stat: FileStat, target: Location, durable: bool) 
 
 
 def _refuse_link(directory: Location) -> None:
-    if directory.has(Capability.IMPLICIT_DIRECTORIES):
-        return
-    if any(e.is_link and e.name == directory.name for e in directory.parent.list_dir()):
+    if link_at(directory):
         raise FailedPrecondition("is a link to a directory; move its target", directory.uri)
-
-
-def check_unchanged(source: Location, before: FileStat) -> None:
-    now = source.stat()
-    if (now.version, now.size) != (before.version, before.size):
-        raise Changed("the file changed while it was being copied", source.uri)
 
 
 def _into_itself(source: Location, target: Location) -> Error:
@@ -186,124 +283,3 @@ def contains(outer: Location, stat: FileStat, inner: Location) -> bool:
             here = inner.stat_if_any()
         return stat.identity in seen
     return False
-
-
-class _File(NamedTuple):
-    name: str
-    location: Location
-    stat: FileStat
-
-
-class Tree:
-    """What a directory holds, by relative name, and what is wrong with any of it."""
-
-    def __init__(self, root: Location) -> None:
-        self.root = root
-        self.directories: list[str] = []
-        self.files: list[_File] = []
-        self.trouble: dict[str, Error] = {}
-        for entry in sorted(root.list_tree(), key=lambda entry: entry.name):
-            try:
-                self._add(entry)
-            except _LOCAL_TROUBLE as error:
-                self.trouble[entry.name] = error
-
-    def _add(self, entry: Entry) -> None:
-        uri = uris.join(self.root.uri, entry.name)
-        if not uris.are_names(entry.name.split("/")):
-            raise InvalidArgument("no URI can address this name, so it was not copied", uri)
-        if entry.is_dir and entry.is_link:
-            raise FailedPrecondition("is a link to a directory, which is not followed", uri)
-        if entry.is_dir:
-            self.directories.append(entry.name)
-            return
-        location = self.root.child(entry.name)
-        stat = entry.stat or (location.stat_if_any() if entry.is_link else location.stat())
-        if stat is None:
-            raise FailedPrecondition("is a link to nothing", uri)
-        self.files.append(_File(entry.name, location, stat))
-
-    def copy_to(
-        self, target: Location, existing: FileStat | None, durable: bool, progress: Progress | None
-    ) -> list[_File]:
-        """Copy everything, and return the files that now have a copy apart from themselves.
-
-        `existing` describes what is at `target` already.
-        """
-        self._make_directories(target, existing, durable)
-        threads = max(self.root.fs.concurrency, target.fs.concurrency)
-        copied: list[_File] = []
-        held = self._hold_indexes(threads)
-
-        def copy(file: _File) -> None:
-            try:
-                to = target.child(file.name)
-                if existing and is_same(file.location, file.stat, to):
-                    meter.advance(file.stat.size)
-                    return
-                if file.name in held:
-                    to.write_bytes(held[file.name], durable=durable)
-                    meter.advance(file.stat.size)
-                else:
-                    copy_file(file.location, to, file.stat.size, durable, meter.advance)
-                copied.append(file)
-            except _LOCAL_TROUBLE as error:
-                self.trouble[file.name] = error
-
-        with Meter(progress, sum(file.stat.size for file in self.files)) as meter:
-            files = {file.name: file for file in self.files}
-            for role, batch in in_order(files, COPY_ORDER).items():
-                spoilt = set(map(posixpath.dirname, self.trouble)) if role in COMMITTING else ()
-                sound = [files[name] for name in batch if posixpath.dirname(name) not in spoilt]
-                map_in_threads(copy, sound, threads)
-        if self.trouble:
-            first = self.trouble[min(self.trouble)]
-            if len(self.trouble) > 1:
-                first.message += f" (and {len(self.trouble) - 1} more could not be copied)"
-            raise first
-        return copied
-
-    def _hold_indexes(self, threads: int) -> dict[str, bytes]:
-        """Read the indexes first: a later one could name shards that were not copied."""
-        listed = {file.name for file in self.files}
-        held = {}
-
-        def hold(name: str) -> None:
-            try:
-                index = HeldIndex(self.root, name)
-                for shard in index.shards - listed - self.trouble.keys():
-                    if self.root.child(shard).stat_if_any() or index.is_replaced():
-                        raise Changed("was replaced during the copy", self.root.child(name).uri)
-                held[name] = index.data
-            except _LOCAL_TROUBLE as error:
-                self.trouble[name] = error
-
-        map_in_threads(hold, filter(is_index, listed), threads)
-        return held
-
-    def _make_directories(self, target: Location, stat: FileStat | None, durable: bool) -> None:
-        if stat is not None and not stat.is_dir:
-            raise NotADirectory("a tree cannot replace a file", target.uri)
-        if target.has(Capability.IMPLICIT_DIRECTORIES):
-            names = [*self.directories, *(file.name for file in self.files)]
-            needed = sorted({"", *self.directories} - set(map(posixpath.dirname, names)))
-        else:
-            if stat is None:
-                target.create_dir()
-            needed = ["", *self.directories]
-        for name in needed:
-            try:
-                (target.child(name) if name else target).create_dirs(durable=durable)
-            except _LOCAL_TROUBLE as error:
-                self.trouble[name] = error
-
-    def delete(self, files: list[_File]) -> None:
-        """Delete files that were copied, then each directory that is left empty."""
-        threads = self.root.fs.concurrency
-        map_in_threads(lambda file: check_unchanged(file.location, file.stat), files, threads)
-        for batch in in_order((file.name for file in files), DELETION_ORDER).values():
-            map_in_threads(Location.delete_file, map(self.root.child, batch), threads)
-        for directory in [*map(self.root.child, reversed(self.directories)), self.root]:
-            if directory.path != "/":
-                with suppress(NotFound, NotADirectory, DirectoryNotEmpty):
-                    directory.delete_dir()

@@ -64,4 +64,9 @@ def test_a_step_arrives_record_first_and_mark_last(step, memory_root, copy):
 def test_a_step_leaves_index_first_and_record_last(step, memory_root, delete):
     with faults.inject(step) as calls:
         delete(step, memory_root)
-    assert order_of(calls, {"delete_file"}) == ["index", "shard", "mark", "record"]
+    assert order_of(calls, {"delete_file", "delete_version"}) == [
+        "index",
+        "shard",
+        "mark",
+        "record",
+    ]

@@ -172,10 +172,10 @@ def test_a_checkpoint_loads_wherever_sync_is_interrupted(memory_root, kind, afte
 
 @pytest.mark.parametrize("kind", [Plain(), Managed(), Foreign()])
 def test_a_checkpoint_loads_whenever_the_source_is_overwritten(memory_root, kind, monkeypatch):
-    step = faults.FaultyFileSystem._step
+    step = faults.FaultyFileSystem._call
     seen = set()
     for at, src, dst in outdated_copies(kind, memory_root):
-        monkeypatch.setattr(faults.FaultyFileSystem, "_step", saving_at(at, kind, src, step))
+        monkeypatch.setattr(faults.FaultyFileSystem, "_call", saving_at(at, kind, src, step))
         with faults.inject(src) as calls:
             sync(src, dst, delete=True)
         seen.add(kind.load(dst))
@@ -194,13 +194,24 @@ def test_a_broken_index_does_not_replace_a_sound_one(memory_root, file_root, ind
 
 
 def test_copytree_publishes_only_the_index_whose_shards_it_copied(memory_root, monkeypatch):
-    step = faults.FaultyFileSystem._step
+    step = faults.FaultyFileSystem._call
     seen = set()
     for at, src, dst in outdated_copies(Plain(), memory_root):
-        monkeypatch.setattr(faults.FaultyFileSystem, "_step", saving_at(at, Plain(), src, step))
+        monkeypatch.setattr(faults.FaultyFileSystem, "_call", saving_at(at, Plain(), src, step))
         with faults.inject(src) as calls, suppress(NotFound, FailedPrecondition):
             modfs.copytree(src, dst)
         seen.add(Plain().load(dst))
         if len(calls) < at:
             break
     assert seen == {1, 2, 3}
+
+
+def test_the_public_call_says_what_it_did(root):
+    put(root, {"src/b": b"22", "src/a": b"1", "src/same": b"", "dst/same": b"", "dst/old/x": b""})
+    result = modfs.sync(f"{root}/src", f"{root}/dst", delete=True)
+    assert (result.copied, result.unchanged, result.copied_bytes) == (("a", "b"), ("same",), 3)
+    assert result.deleted[0] == "old/x"
+    with pytest.raises(AttributeError):
+        result.copied = ()
+    with pytest.raises(InvalidArgument, match="needs delete"):
+        modfs.sync(f"{root}/src", f"{root}/dst", allow_empty=True)

@@ -1,0 +1,95 @@
+"""What copying needs to know of a run: which step makes which void, and where it resumes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+from modfs.errors import NotADirectory, NotFound
+from modfs.files.copying.indexes import HeldIndex, read_surely
+from modfs.files.copying.integrity import RECORD_OPENING, is_sealed
+from modfs.files.copying.order import CLAIMS_NAME, INDEX_NAME, RECORD_NAME, claim_name
+from modfs.files.copying.shards import MALFORMED
+from modfs.files.location import Location
+
+
+class SealedFile:
+    """One version of a step's record or of a claim. A damaged one has no fields."""
+
+    def __init__(self, location: Location) -> None:
+        self.data = read_surely(location, RECORD_OPENING)
+        self.is_sound = is_sealed(RECORD_OPENING, self.data)
+        self.fields: dict[str, Any] = {}
+        with suppress(*MALFORMED):
+            self.fields = {**json.loads(self.data)} if self.is_sound else {}
+
+    def removals(self, field: str) -> Mapping[int, str | None]:
+        with suppress(*MALFORMED):
+            return {int(step): save_id for step, save_id in self.fields[field].items()}
+        return {}
+
+    def named_removals(self) -> Mapping[int, str | None]:
+        """Return all that a record says to delete, whichever of its two saves has committed."""
+        return {**self.removals("old_removes"), **self.removals("removes")}
+
+
+def read_sealed(location: Location) -> SealedFile | None:
+    with suppress(NotFound, NotADirectory):
+        return SealedFile(location)
+    return None
+
+
+class CommittedStep(NamedTuple):
+    number: int
+    save_id: str | None
+    epoch: int | None
+    token: str | None
+    removes: Mapping[int, str | None]
+
+    def voids(self, later: CommittedStep) -> bool:
+        if later.number <= self.number:
+            return False
+        if self.epoch is not None and later.epoch is not None and self.epoch > later.epoch:
+            return True
+        return (later.number, later.save_id) in self.removes.items()
+
+
+def describe(
+    number: int, save_id: str | None, index: HeldIndex | None, record: SealedFile | None
+) -> CommittedStep:
+    removes: Mapping[int, str | None] = {}
+    if record and save_id and record.fields.get("step") == number:
+        if record.fields.get("old_save_id") == save_id:
+            removes = record.removals("old_removes")
+        elif record.fields.get("save_id") in (None, save_id):
+            removes = record.removals("removes")
+    if index and index.stamp and index.stamp.step == number:
+        return CommittedStep(number, save_id, index.stamp.epoch, index.stamp.token, removes)
+    return CommittedStep(number, save_id, None, None, removes)
+
+
+def read_step(directory: Location, number: int) -> CommittedStep | None:
+    """Describe the step in a directory, unless it lacks a sound index."""
+    with suppress(NotFound, NotADirectory):
+        index = HeldIndex(directory, INDEX_NAME)
+        if index.save_id or index.shards:
+            return describe(number, index.save_id, index, read_sealed(directory.child(RECORD_NAME)))
+    return None
+
+
+def resumed_from(run: Location, steps: Iterable[CommittedStep]) -> int | None:
+    """Return the highest step that is not void. An epoch counts if the run has its very claim."""
+
+    @cache
+    def token_of(epoch: int) -> object:
+        claim = read_sealed(run.child(CLAIMS_NAME).child(claim_name(epoch)))
+        return claim and claim.fields.get("token")
+
+    counted = [
+        step if step.epoch and token_of(step.epoch) == step.token else step._replace(epoch=None)
+        for step in sorted(steps, key=lambda step: -step.number)
+    ]
+    return next((s.number for s in counted if not any(low.voids(s) for low in counted)), None)
