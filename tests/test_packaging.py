@@ -142,5 +142,13 @@ def test_import_and_stat_load_no_heavy_library(run_python, tmp_path):
     program = "import sys, modfs; modfs.stat('.'); print(*sys.modules)"
     loaded = set(run_python(program, cwd=tmp_path).split())
     assert "modfs_posix" in loaded
-    heavy = ("numpy", "fsspec", "rich", "google.auth", "google.cloud.storage", "modfs_gcs")
+    heavy = (
+        "logging",
+        "numpy",
+        "fsspec",
+        "rich",
+        "google.auth",
+        "google.cloud.storage",
+        "modfs_gcs",
+    )
     assert not loaded.intersection(heavy)

@@ -7,13 +7,11 @@ wraps, or through `~`. Its overrides would drop the condition, an inherited `del
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable
 from typing import Any
 
 from modfs.abi import Capability, FileSystem
-
-_log = logging.getLogger("modfs")
+from modfs.caller import warn
 
 
 def is_revised(subject: FileSystem | type[FileSystem]) -> bool:
@@ -43,10 +41,9 @@ def narrow(fs: FileSystem) -> None:
         return
     vars(fs)["capabilities"] = usable
     if {"capabilities", "delete_version"} <= vars(type(fs)).keys():
-        _log.warning(
-            "%s does not say `abi_revision = 2`, so its delete_version and CONDITIONAL_WRITE are "
-            "not used",
-            type(fs).__name__,
+        warn(
+            f"{type(fs).__name__} does not say `abi_revision = 2`, so its delete_version and "
+            "CONDITIONAL_WRITE are not used"
         )
 
 

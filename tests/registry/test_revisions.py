@@ -120,6 +120,6 @@ def test_a_subclass_keeps_the_capability(load, definition):
     assert Capability.CONDITIONAL_WRITE in modfs.capabilities(load(definition))
 
 
-def test_an_author_who_forgot_the_revision_is_told(load, caplog):
-    load("class Old(Wrapper):\n    capabilities = ~Capability(0)\n    delete_version = never")
-    assert "abi_revision = 2" in caplog.text
+def test_an_author_who_forgot_the_revision_is_told(load):
+    with pytest.warns(RuntimeWarning, match="abi_revision = 2"):
+        load("class Old(Wrapper):\n    capabilities = ~Capability(0)\n    delete_version = never")
