@@ -1,5 +1,9 @@
 import json
 import struct
+from argparse import Namespace
+from collections import deque
+from datetime import datetime, time
+from types import SimpleNamespace
 
 import numpy as np
 import xxhash
@@ -32,6 +36,12 @@ def assert_same(actual, expected):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
         same_bits = actual.tobytes() == expected.tobytes()
         assert same_bits
+    elif isinstance(expected, deque):
+        assert_same([actual.maxlen, *actual], [expected.maxlen, *expected])
+    elif isinstance(expected, Namespace | SimpleNamespace):
+        assert_same(vars(actual), vars(expected))
+    elif isinstance(expected, datetime | time | complex):  # == ignores zones, folds and signs.
+        assert repr(actual) == repr(expected)
     elif isinstance(expected, float):
         assert struct.pack("d", actual) == struct.pack("d", expected)
     else:

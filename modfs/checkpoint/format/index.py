@@ -22,6 +22,7 @@ from modfs.checkpoint.format.tensors import (
     make_spec,
 )
 from modfs.checkpoint.format.tree import decode
+from modfs.checkpoint.format.versions import format_needed
 from modfs.errors import (
     DataLoss,
     Error,
@@ -90,7 +91,7 @@ def encode(
     document = {
         "modfs": {
             "checksum": integrity.BLANK_SEAL,
-            "format": FORMAT,
+            "format": format_needed(tree, (spec.dtype for spec in types)),
             "save_id": save_id,
             **({"stamp": stamp._asdict()} if stamp else {}),
             "types": [[spec.kind, spec.dtype, spec.shape] for spec in types],
@@ -192,6 +193,10 @@ class Index:
             )
 
     @property
+    def format(self) -> int:
+        return int(self._document["modfs"]["format"])
+
+    @property
     def save_id(self) -> str:
         with self._parsing():
             return str(self._document["modfs"]["save_id"])
@@ -227,7 +232,10 @@ class Index:
                 _join_pieces(tensors[number], section["split_names"][str(number)], pieces)
             if not all(tensor.pieces for tensor in tensors):
                 raise ValueError("a tensor has no pieces")
-            return Contents(self.save_id, shards, tensors, decode(section["tree"], tensors))
+            skeleton = decode(section["tree"], tensors)
+            if format_needed(section["tree"], (s.dtype for s in types.values())) > self.format:
+                raise ValueError(f"it holds a value or a dtype that format {self.format} lacks")
+            return Contents(self.save_id, shards, tensors, skeleton)
 
     @contextmanager
     def _parsing(self) -> Iterator[None]:

@@ -4,21 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import filterfalse
-from typing import Any
+from typing import Any, TypeAlias
 
 from modfs.checkpoint.format.tensors import OutgoingPiece
+from modfs.checkpoint.format.values import is_unicode
+
+Key: TypeAlias = str | int | tuple[Any, ...]
 
 RESERVED = "__metadata__"
 
 
-def join(parent: str | None, key: str | int) -> str:
+def join(parent: str | None, key: Key) -> str:
     """Return the name of a child. The root's name is None."""
     if type(key) is not str:
-        if isinstance(key, str):
-            key = str.__str__(key)
-        else:  # Python refuses to write a very long integer in decimal.
-            key = str(int(key)) if key.bit_length() <= 1024 else hex(key)
+        key = str.__str__(key) if isinstance(key, str) else _spell(key)
     return key if parent is None else f"{parent}/{key}"
+
+
+def _spell(key: Any) -> str:
+    """Write a key much as Python does, and alike in every process."""
+    if isinstance(key, int) and not isinstance(key, bool):
+        # Python refuses to write a very long integer in decimal.
+        return str(int(key)) if key.bit_length() <= 1024 else hex(key)
+    if isinstance(key, tuple):
+        return f"({', '.join(map(_spell, key))}{',' * (len(key) == 1)})"
+    if isinstance(key, frozenset):
+        return f"{{{', '.join(sorted(map(_spell, key)))}}}"
+    return repr(key) if isinstance(key, str) else str(key)
 
 
 class Place:
@@ -26,7 +38,7 @@ class Place:
 
     __slots__ = ("length", "parent", "step")
 
-    def __init__(self, parent: Place | None, key: str | int) -> None:
+    def __init__(self, parent: Place | None, key: Key) -> None:
         self.parent, self.step = parent, join(None, key)
         self.length: int = len(self.step) + (parent.length + 1 if parent else 0)
 
@@ -74,15 +86,6 @@ class PlaceNames(Sequence[str]):
 
     def __repr__(self) -> str:
         return f"<{len(self):,} names>"
-
-
-def is_unicode(text: str) -> bool:
-    """Whether the text is free of lone surrogates."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
 
 
 def make_unique(pieces: Sequence[OutgoingPiece]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from modfs.checkpoint.format.names import Place, join
 from modfs.checkpoint.format.tensors import StoredTensor
-from modfs.checkpoint.format.tree import RankValues, with_metadata
+from modfs.checkpoint.format.tree import RankValues, with_children
 from modfs.checkpoint.per_rank import PerRank
 from modfs.errors import InvalidArgument, NotFound
 
@@ -75,8 +75,8 @@ def select(skeleton: Any, keys: Iterable[str], uri: str) -> Any:
         }
         if inside:
             return node
-        if kept and hasattr(node, "_metadata"):
-            return with_metadata(kept.items(), node._metadata)
+        if kept and isinstance(node, dict):
+            return with_children(node, kept)
         return kept or _NOTHING
 
     result = prune(skeleton, None, root, inside=False)
@@ -102,11 +102,7 @@ def select_rank(node: Any, rank: int, size: int, uri: str, place: Place | None =
         key: select_rank(child, rank, size, uri, Place(place, key))
         for key, child in _children(node)
     }
-    if hasattr(node, "_metadata"):
-        return with_metadata(kept.items(), node._metadata)
-    if isinstance(node, list | tuple):
-        return type(node)(kept.values())
-    return kept if isinstance(node, dict) else node
+    return with_children(node, kept) if isinstance(node, dict | list | tuple) else node
 
 
 def places(node: Any, place: Place | None = None) -> Iterator[tuple[Place, StoredTensor]]:

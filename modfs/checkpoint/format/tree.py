@@ -1,54 +1,70 @@
 """The tree of a state, as the index holds it.
 
-A *skeleton* is a state that has a `StoredTensor` in the place of each array.
+A *skeleton* is a state that has a `StoredTensor` in the place of each array. Each of its containers
+is a dict, a list or a tuple, and each other leaf is a plain value.
 """
 
 from __future__ import annotations
 
-import base64
-import math
-import struct
-from collections import OrderedDict
+from argparse import Namespace
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
+from sys import maxsize
+from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
 from modfs.checkpoint.format.limits import MAX_DEPTH
-from modfs.checkpoint.format.names import is_unicode
 from modfs.checkpoint.format.tensors import StoredTensor
+from modfs.checkpoint.format.values import Deferred, decode_value
 from modfs.checkpoint.per_rank import PerRank
-from modfs.dtypes import DTYPES, dtype_name
 
-_EXACT_IN_JSON = 1 << 53
+NAMESPACES: dict[str, type] = {cls.__name__: cls for cls in (Namespace, SimpleNamespace)}
 
 
 class RankValues(list[Any]):
     """In a skeleton, one value for each of the ranks that saved it."""
 
 
-def encode_scalar(value: Any) -> Any:
-    """Return the JSON for a plain value that holds no other, or raise `ValueError`."""
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, str):
-        if is_unicode(value):
-            return str.__str__(value)
-        return {"str": _to_base64(value.encode(errors="surrogatepass"))}
-    if isinstance(value, bytes):
-        return {"bytes": _to_base64(value)}
-    if isinstance(value, np.generic):  # Before float, of which NumPy's float64 is a subclass.
-        dtype = dtype_name(value.dtype)
-        if dtype not in DTYPES:
-            raise ValueError(f"the dtype {dtype} is not supported")
-        return {"scalar": np.asarray(value).tobytes().hex(), "dtype": dtype}
-    if isinstance(value, int):
-        return int(value) if abs(value) <= _EXACT_IN_JSON else {"int": hex(value)}
-    return float(value) if math.isfinite(value) else {"float": struct.pack("<d", value).hex()}
+class StoredDeque(list[Any]):
+    """In a skeleton, a deque."""
+
+    def __init__(self, children: Iterable[Any], maxlen: int | None) -> None:
+        super().__init__(children)
+        self.maxlen = maxlen
 
 
-def _to_base64(data: bytes) -> str:
-    return base64.b64encode(data).decode()
+class StoredNamespace(dict[str, Any]):
+    """In a skeleton, the attributes of an object of one of the `NAMESPACES`."""
+
+    def __init__(self, items: Iterable[tuple[str, Any]], cls: type) -> None:
+        super().__init__(items)
+        self.cls = cls
+
+
+def as_container(value: Any) -> StoredDeque | StoredNamespace | None:
+    """Return a live deque or namespace as a skeleton holds it, with the same children."""
+    if isinstance(value, deque):
+        return StoredDeque(value, value.maxlen)
+    cls = next((cls for cls in NAMESPACES.values() if isinstance(value, cls)), None)
+    return None if cls is None else StoredNamespace(vars(value).items(), cls)
+
+
+def with_children(container: Any, children: dict[Any, Any]) -> Any:
+    """Return a container of a skeleton that is like this one, and has these children."""
+    if type(container) is StoredNamespace:
+        return StoredNamespace(children.items(), container.cls)
+    if type(container) is StoredDeque:
+        return StoredDeque(children.values(), container.maxlen)
+    if hasattr(container, "_metadata"):
+        return with_metadata(children.items(), container._metadata)
+    return children if isinstance(container, dict) else type(container)(children.values())
+
+
+def with_metadata(items: Iterable[tuple[Any, Any]], metadata: Any) -> dict[Any, Any]:
+    """Return a dict as `torch.nn.Module.state_dict` makes them."""
+    result = OrderedDict(items)
+    vars(result)["_metadata"] = metadata
+    return result
 
 
 def decode(node: Any, tensors: Sequence[StoredTensor], depth: int = 0) -> Any:
@@ -67,52 +83,82 @@ def decode(node: Any, tensors: Sequence[StoredTensor], depth: int = 0) -> Any:
         return [decode(child, tensors, depth + 1) for child in nodes]
 
     match node:
-        case {"dict": list(values), "keys": list(encoded)}:
-            keys = [key if type(key) is str else decode(key, (), depth + 1) for key in encoded]
-            if not set(map(type, keys)) <= {str, int}:
-                raise ValueError("a key is neither a str nor an int")
-            items = zip(keys, children(values), strict=True)
+        case {"dict": list(values), "keys": list(keys)}:
+            items = _items(keys, children(values), {str, int, tuple}, depth)
             if "metadata" not in node:
-                return dict(items)
-            return with_metadata(items, decode(node["metadata"], tensors, depth + 1))
+                return items
+            return with_metadata(items.items(), decode(node["metadata"], tensors, depth + 1))
         case {"list": list(values)}:
             return children(values)
         case {"tuple": list(values)}:
             return tuple(children(values))
         case {"ranks": list(values)}:
             return RankValues(children(values))
-        case {"int": str(digits)}:
-            return int(digits, 16)
-        case {"float": str(digits)} if len(digits) == 16:
-            return np.frombuffer(bytes.fromhex(digits), "<f8").item()
-        case {"str": str(text)}:
-            return base64.b64decode(text, validate=True).decode(errors="surrogatepass")
-        case {"bytes": str(text)}:
-            return base64.b64decode(text, validate=True)
-        case {"scalar": str(digits), "dtype": str(dtype)} if dtype in DTYPES:
-            (scalar,) = np.frombuffer(bytes.fromhex(digits), DTYPES[dtype])
-            return scalar
-    raise ValueError(f"{node!r:.80} is not a node of a tree")
+        case {"deque": list(values), "maxlen": maxlen}:
+            maxlen = decode(maxlen, (), depth)
+            if maxlen is not None and not (
+                type(maxlen) is int and len(values) <= maxlen <= maxsize
+            ):
+                raise ValueError("a deque's maxlen is not a length that holds it")
+            return StoredDeque(children(values), maxlen)
+        case {"namespace": list(values), "keys": list(keys), "class": str(cls)} if (
+            cls in NAMESPACES
+        ):
+            items = _items(keys, children(values), {str}, depth)
+            return StoredNamespace(items.items(), NAMESPACES[cls])
+        case {"set": list(members)}:
+            return _members(members, depth)
+        case {"frozenset": list(members)}:
+            return frozenset(_members(members, depth))
+    return decode_value(node)
 
 
-def with_metadata(items: Iterable[tuple[Any, Any]], metadata: Any) -> dict[Any, Any]:
-    """Return a dict as `torch.nn.Module.state_dict` makes them."""
-    result = OrderedDict(items)
-    vars(result)["_metadata"] = metadata
-    return result
+def _items(nodes: list[Any], values: list[Any], types: set[type], depth: int) -> dict[Any, Any]:
+    keys = [key if type(key) is str else decode(key, (), depth + 1) for key in nodes]
+    if odd := set(map(type, keys)) - types:
+        raise ValueError(f"a key is of the type {odd.pop().__name__}")
+    try:
+        items = dict(zip(keys, values, strict=True))
+    except TypeError:
+        raise ValueError("a key holds a list, a dict or a set") from None
+    if len(items) < len(keys):
+        raise ValueError("two keys are the same as plain values")
+    return items
+
+
+def _members(nodes: list[Any], depth: int) -> set[Any]:
+    members = [decode(node, (), depth + 1) for node in nodes]
+    try:
+        found = set(members)
+    except TypeError:
+        raise ValueError("a member of a set is, or holds, a list, a dict or a set") from None
+    if len(found) < len(members):
+        raise ValueError("two members of a set are the same as plain values")
+    return found
 
 
 def fill(skeleton: Any, array_for: Callable[[StoredTensor], Any]) -> Any:
-    """Return the state that has an array in the place of each of a skeleton's tensors."""
+    """Return the state that a skeleton stands for, with an array in the place of each tensor."""
     cls = type(skeleton)
     if cls is StoredTensor:
         return array_for(skeleton)
-    if cls is dict:
-        return {key: fill(child, array_for) for key, child in skeleton.items()}
-    if cls is OrderedDict:
-        items = ((key, fill(child, array_for)) for key, child in skeleton.items())
-        return with_metadata(items, fill(skeleton._metadata, array_for))
-    if isinstance(skeleton, list | tuple):
+    if isinstance(skeleton, dict):
+        items = {
+            fill(key, array_for) if type(key) is tuple else key: fill(child, array_for)
+            for key, child in skeleton.items()
+        }
+        if isinstance(skeleton, StoredNamespace):
+            namespace = skeleton.cls()
+            vars(namespace).update(items)
+            return namespace
+        if hasattr(skeleton, "_metadata"):
+            return with_metadata(items.items(), fill(skeleton._metadata, array_for))
+        return items
+    if isinstance(skeleton, list):
         children = [fill(child, array_for) for child in skeleton]
-        return tuple(children) if cls is tuple else children
-    return PerRank(fill(skeleton.value, array_for)) if cls is PerRank else skeleton
+        return deque(children, skeleton.maxlen) if isinstance(skeleton, StoredDeque) else children
+    if cls in (tuple, set, frozenset):
+        return cls([fill(child, array_for) for child in skeleton])
+    if cls is PerRank:
+        return PerRank(fill(skeleton.value, array_for))
+    return skeleton.build() if cls is Deferred else skeleton

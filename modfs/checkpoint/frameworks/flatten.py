@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import json
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
-
-import numpy as np
+from dataclasses import dataclass, fields, is_dataclass
+from enum import Enum
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from modfs.checkpoint.format.limits import MAX_DEPTH, MAX_INDEX_SIZE, MAX_TENSORS
-from modfs.checkpoint.format.names import join, make_unique
+from modfs.checkpoint.format.names import Key, join, make_unique
 from modfs.checkpoint.format.tensors import (
     Content,
     OutgoingPiece,
@@ -17,7 +18,14 @@ from modfs.checkpoint.format.tensors import (
     StoredTensor,
     make_spec,
 )
-from modfs.checkpoint.format.tree import RankValues, encode_scalar
+from modfs.checkpoint.format.tree import (
+    RankValues,
+    StoredDeque,
+    StoredNamespace,
+    as_container,
+    decode,
+)
+from modfs.checkpoint.format.values import SCALAR, encode_value, is_plain_value
 from modfs.checkpoint.frameworks.lookup import kind_of
 from modfs.checkpoint.frameworks.numpy import array_chunks
 from modfs.checkpoint.frameworks.objects import pytree_node, random_state
@@ -27,6 +35,12 @@ from modfs.checkpoint.protocols.kinds import ArrayKind
 from modfs.errors import InvalidArgument
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, dict, list, tuple})
+_PLAIN_KEYS = frozenset({str, int})
+_KEY = (str, int, tuple)
+
+_Place: TypeAlias = "tuple[_Place, Key] | None"
+"""A parent's place and a key, or the root. One long key may stand above very many places, so only
+those of new tensors are spelt."""
 
 
 class FlatState(NamedTuple):
@@ -62,7 +76,7 @@ def flatten(state: Any, content_of: Callable[[StoredTensor], Content] | None = N
     try:
         tree = encoder.encode(state, None, 0)
     except _Refusal as refusal:
-        steps = [f"[{key!r:.80}]" for key in reversed(refusal.keys)]
+        steps = [f"[{_show(key)}]" for key in reversed(refusal.keys)]
         place = "".join(steps if len(steps) <= 12 else [*steps[:12], "..."])
         raise InvalidArgument(f"cannot save state{place}: {refusal}") from None
     make_unique(encoder.tensors)
@@ -81,86 +95,159 @@ class _Encoder:
         self._content_of = content_of
         self._ties: dict[Hashable, int] = {}
         self._kinds: dict[type, ArrayKind] = {}
+        self._kind_of = functools.cache(kind_of)
         self._specs: dict[Hashable, StoredSpec] = {}
-        self._per_rank: str | None = None
+        self._per_rank: _Place = None
+        self._per_rank_name: str | None = None
+        self._parent: _Place = None
+        self._parent_name: str | None = None
+        self._is_hashed = False
         self._text_size = 0
 
-    def encode(self, value: Any, name: str | None, depth: int) -> Any:
-        cls = type(value)
+    def encode(self, value: Any, place: _Place, depth: int) -> Any:
+        cls: type = type(value)
         if cls in self._kinds:
-            return self._array(self._kinds[cls], value, name)
+            return self._array(self._kinds[cls], value, place)
         if cls is StoredTensor:
             content = self._content_of(value) if self._content_of else None
-            return self._tensor(content, name, value.spec, value)
+            return self._tensor(content, place, value.spec, value)
         if depth > MAX_DEPTH:
             raise _Refusal(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
         if isinstance(value, PerRank):
-            return self._rank_value(value.value, name, depth)
+            return self._rank_value(value.value, place, depth)
         if cls not in _PLAIN and callable(getattr(cls, "state_dict", None)):
-            return self.encode(value.state_dict(), name, depth + 1)
+            return self.encode(value.state_dict(), place, depth + 1)
         if isinstance(value, dict):
-            return self._dict(value, name, depth)
+            return self._dict(value, place, depth)
         if isinstance(value, list | tuple):
-            tag = "ranks" if cls is RankValues else "list" if isinstance(value, list) else "tuple"
-            return {tag: self._children(enumerate(value), name, depth)}
-        if value is None or isinstance(value, int | float | str | bytes | np.generic):
-            if isinstance(value, str | bytes):
-                self._count_text(value)
-            try:
-                return encode_scalar(value)
-            except ValueError as error:
-                raise _Refusal(str(error)) from None
-        if kind := kind_of(cls):
+            return self._sequence(value, place, depth)
+        if isinstance(value, SCALAR):
+            return self._value(value)
+        if kind := self._kind_of(cls):
             self._kinds[cls] = kind
-            return self._array(kind, value, name)
+            return self._array(kind, value, place)
         if generator := random_state(value):
-            return self.encode(generator.get(), name, depth + 1)
+            return self.encode(generator.get(), place, depth + 1)
         if node := pytree_node(value):
-            return self._dict(node.children, name, depth)
+            return self._dict(node.children, place, depth)
         if not isinstance(value, type) and callable(getattr(value, "state_dict", None)):
-            return self.encode(value.state_dict(), name, depth + 1)  # A proxy forwards it.
+            return self.encode(value.state_dict(), place, depth + 1)  # A proxy forwards it.
+        return self._ordinary(value, place, depth)
+
+    def _ordinary(self, value: Any, place: _Place, depth: int) -> Any:
+        """Encode by its Python class a value that has no say in how it is saved."""
+        if isinstance(value, Enum):
+            return self.encode(value.value, place, depth + 1)
+        if isinstance(value, set | frozenset):
+            return self._set(value, depth)
+        if is_plain_value(value):
+            return self._value(value)
+        if (container := as_container(value)) is not None:
+            return self.encode(container, place, depth)
+        if is_dataclass(value) and not isinstance(value, type):
+            names = [field.name for field in fields(value) if hasattr(value, field.name)]
+            return self._dict({name: getattr(value, name) for name in names}, place, depth)
+        cls = type(value)
         raise _Refusal(
             f"{cls.__module__}.{cls.__qualname__} is not an array or a plain value, "
             "and has no state_dict()"
         )
 
-    def _count_text(self, text: str | bytes) -> None:
+    def _value(self, value: Any) -> Any:
+        if isinstance(value, str | bytes):
+            self._count_text(len(value) if isinstance(value, str) else len(value) * 4 // 3)
+        try:
+            node = encode_value(value)
+        except ValueError as error:
+            raise _Refusal(str(error)) from None
+        if type(node) is dict and not isinstance(value, str | bytes):
+            self._count_text(sum(len(field) for field in node.values() if type(field) is str))
+        return node
+
+    def _count_text(self, size: int) -> None:
         """Refuse what cannot fit in the index now, and not after the tensors are written."""
-        self._text_size += len(text) if isinstance(text, str) else len(text) * 4 // 3
+        self._text_size += size
         if self._text_size > MAX_INDEX_SIZE:
             raise _Refusal(
                 f"it takes the index over the limit of {MAX_INDEX_SIZE} bytes; "
                 "keep bulky values in arrays"
             )
 
-    def _rank_value(self, value: Any, name: str | None, depth: int) -> Any:
+    def _rank_value(self, value: Any, place: _Place, depth: int) -> Any:
         """Encode this rank's value as the only rank's. A save by a group adds the others."""
         if self._per_rank is not None:
             raise _Refusal("it is a PerRank inside a PerRank")
-        shared_ties, self._ties, self._per_rank = self._ties, {}, join(name, 0)
+        shared_ties, self._ties, self._per_rank = self._ties, {}, (place, 0)
         node = {"ranks": [self.encode(value, self._per_rank, depth + 1)]}
-        self._ties, self._per_rank = shared_ties, None
+        self._ties, self._per_rank, self._per_rank_name = shared_ties, None, None
         return node
 
-    def _dict(self, value: dict[Any, Any], name: str | None, depth: int) -> Any:
-        keys = [key if type(key) is str and key.isascii() else _encode_key(key) for key in value]
-        node = {"dict": self._children(value.items(), name, depth), "keys": keys}
+    def _dict(self, value: dict[Any, Any], place: _Place, depth: int) -> Any:
+        keys = [
+            key if type(key) is str and key.isascii() else self._key(key, depth) for key in value
+        ]
+        items: Iterable[tuple[Any, Any]] = value.items()
+        if not _PLAIN_KEYS.issuperset(map(type, value)):  # Names come from the keys as they load.
+            items = zip(_load({"dict": [0] * len(keys), "keys": keys}), value.values(), strict=True)
+        children = self._children(items, place, depth)
+        if type(value) is StoredNamespace:
+            if not all(isinstance(key, str) for key in value):
+                raise _Refusal("the name of one of its attributes is not a str")
+            return {"namespace": children, "keys": keys, "class": value.cls.__name__}
+        node = {"dict": children, "keys": keys}
         # PyTorch hangs the versions of a module's layers here, and needs them back.
         if isinstance(metadata := getattr(value, "__dict__", {}).get("_metadata"), dict):
-            (node["metadata"],) = self._children([("_metadata", metadata)], name, depth)
+            (node["metadata"],) = self._children([("_metadata", metadata)], place, depth)
         return node
 
-    def _children(self, items: Iterable[tuple[Any, Any]], name: str | None, depth: int) -> Any:
+    def _key(self, key: Any, depth: int) -> Any:
+        plain = key.value if isinstance(key, Enum) and not isinstance(key, _KEY) else key
+        if isinstance(plain, bool) or not isinstance(plain, _KEY):
+            raise _Refusal(
+                f"its key {_show(key)} is a {type(plain).__name__}, not a str, an int or a tuple"
+            )
+        if isinstance(plain, tuple):
+            return self._hashed(plain, depth, "its key")
+        return self._value(plain)
+
+    def _sequence(self, value: list[Any] | tuple[Any, ...], place: _Place, depth: int) -> Any:
+        children = self._children(enumerate(value), place, depth)
+        if type(value) is StoredDeque:
+            return {"deque": children, "maxlen": encode_value(value.maxlen)}
+        if type(value) is RankValues:
+            return {"ranks": children}
+        return {"list" if isinstance(value, list) else "tuple": children}
+
+    def _set(self, value: set[Any] | frozenset[Any], depth: int) -> Any:
+        # Each process hashes in its own way, and the ranks must arrive at one tree.
+        nodes = sorted((self._hashed(each, depth, "its member") for each in value), key=json.dumps)
+        node = {"set" if isinstance(value, set) else "frozenset": nodes}
+        _load(node)
+        return node
+
+    def _hashed(self, value: Any, depth: int, role: str) -> Any:
+        """Encode a key or a member of a set, which has no place and so can hold no tensor."""
+        was_hashed, self._is_hashed = self._is_hashed, True
+        try:
+            return self.encode(value, None, depth + 1)
+        except _Refusal as refusal:
+            if was_hashed:
+                raise
+            raise _Refusal(f"{role} of the type {type(value).__name__}: {refusal}") from None
+        finally:
+            self._is_hashed = was_hashed
+
+    def _children(self, items: Iterable[tuple[Any, Any]], place: _Place, depth: int) -> Any:
         nodes = []
         for key, child in items:
             try:
-                nodes.append(self.encode(child, join(name, key), depth + 1))
+                nodes.append(self.encode(child, (place, key), depth + 1))
             except _Refusal as refusal:
                 refusal.keys.append(key)
                 raise
         return nodes
 
-    def _array(self, kind: ArrayKind, array: Any, name: str | None) -> Any:
+    def _array(self, kind: ArrayKind, array: Any, place: _Place) -> Any:
         try:
             kind = kind.variant(array)
             described = kind.name, *kind.describe(array)
@@ -172,7 +259,7 @@ class _Encoder:
             raise _Refusal(str(error)) from None
         tie = (id(spec), kind.identity(array)) if spec.nbytes else object()
         count = len(self.tensors)
-        node = self._tensor(LiveArray(kind, local), name, spec, tie)
+        node = self._tensor(LiveArray(kind, local), place, spec, tie)
         if offsets is not None and len(self.tensors) > count:
             if self._per_rank is not None:
                 raise _Refusal("it is spread over the ranks, so it cannot be in a PerRank")
@@ -182,20 +269,45 @@ class _Encoder:
         return node
 
     def _tensor(
-        self, content: Content | None, name: str | None, spec: StoredSpec, tie: Hashable
+        self, content: Content | None, place: _Place, spec: StoredSpec, tie: Hashable
     ) -> Any:
+        if self._is_hashed:
+            raise _Refusal("an array cannot be in a key or a set")
         number = self._ties.setdefault(tie, len(self.tensors))
         if number == len(self.tensors):
             if number == MAX_TENSORS:
                 raise _Refusal(f"it takes the tensors over the limit of {MAX_TENSORS}")
-            key = "tensor" if name is None else name
+            if self._per_rank and self._per_rank_name is None:
+                self._per_rank_name = self._name(self._per_rank)
+            key = self._name(place) if place else "tensor"
             self.tensors.append(
-                OutgoingPiece(key, number, spec, content, None, None, self._per_rank)
+                OutgoingPiece(key, number, spec, content, None, None, self._per_rank_name)
             )
         return (number,)
 
+    def _name(self, place: tuple[_Place, Key]) -> str:
+        parent, key = place
+        if parent is not self._parent:
+            self._parent, self._parent_name = parent, _spell(parent)
+        name = join(self._parent_name, key)
+        self._count_text(len(name))
+        return name
 
-def _encode_key(key: Any) -> Any:
-    if isinstance(key, bool) or not isinstance(key, str | int):
-        raise _Refusal(f"its key {key!r:.80} is a {type(key).__name__}, not a str or an int")
-    return encode_scalar(key)
+
+def _spell(place: _Place) -> str | None:
+    return join(_spell(place[0]), place[1]) if place else None
+
+
+def _load(node: Any) -> Any:
+    """Decode keys or members, which as plain values may be alike or unhashable."""
+    try:
+        return decode(node, ())
+    except ValueError as error:
+        raise _Refusal(str(error)) from None
+
+
+def _show(key: Any) -> str:
+    try:
+        return f"{key!r:.80}"
+    except ValueError:  # Python refuses to write a very long integer in decimal.
+        return f"{join(None, key):.80}"

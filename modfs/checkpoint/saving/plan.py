@@ -15,6 +15,7 @@ import xxhash
 from modfs.checkpoint.format import boxes
 from modfs.checkpoint.format.names import join, make_unique
 from modfs.checkpoint.format.tensors import Box, OutgoingPiece, StoredSpec, make_spec, stream
+from modfs.checkpoint.format.tree import decode
 from modfs.checkpoint.frameworks.flatten import FlatState
 from modfs.checkpoint.protocols.hosts import Host, Hosted
 from modfs.checkpoint.protocols.team import ALONE, Team
@@ -137,16 +138,22 @@ def _differences(a: Any, b: Any, name: str | None) -> Iterator[tuple[str | None,
             yield join(name, lone[0]), found[0], found[1]
         for key in ours:
             yield from _differences(ours[key], theirs.get(key), join(name, key))
-        yield name, f"the keys {list(ours)}", f"the keys {list(theirs)}"
+        if list(ours) != list(theirs):
+            yield name, f"the keys {list(ours)}", f"the keys {list(theirs)}"
+        for field in a.keys() & {"maxlen", "class"}:
+            yield name, f"the {field} {a[field]}", f"the {field} {b[field]}"
     yield name, _show(a), _show(b)
 
 
 def _branches(node: Any) -> dict[str, Any]:
     match node:
-        case {"dict": values, "keys": keys}:
+        case {"dict": values, "keys": keys} | {"namespace": values, "keys": keys}:
             metadata = {"_metadata": node["metadata"]} if "metadata" in node else {}
-            return dict(zip(map(str, keys), values, strict=True)) | metadata
-        case {"list": values} | {"tuple": values}:
+            return (
+                dict(zip((join(None, decode(key, ())) for key in keys), values, strict=True))
+                | metadata
+            )
+        case {"list": values} | {"tuple": values} | {"deque": values}:
             return {str(position): value for position, value in enumerate(values)}
     return {}
 

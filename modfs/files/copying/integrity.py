@@ -6,7 +6,8 @@ from typing import Any
 
 from modfs.files.copying.order import SHARD_NAME
 
-INDEX_FORMAT = 1
+INDEX_FORMAT = 2
+"""The newest. The formats differ only in the values and dtypes that they can hold."""
 CHUNK_SIZE = 1 << 20
 """The bytes under one checksum. Part of the format; small enough to stay in a core's cache."""
 DIGEST_SIZE = 8

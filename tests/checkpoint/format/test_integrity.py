@@ -99,10 +99,10 @@ def test_what_still_parses_can_be_salvaged(memory_root):
 
 def test_a_newer_format_is_refused_by_name_and_never_overwritten(memory_root):
     checkpoint.save(memory_root, STATE)
-    rewrite_index(memory_root, lambda document: document["modfs"].update(format=2))
-    with pytest.raises(Unimplemented, match="format 2"):
+    rewrite_index(memory_root, lambda document: document["modfs"].update(format=3))
+    with pytest.raises(Unimplemented, match="format 3"):
         checkpoint.load(memory_root)
-    with pytest.raises(Unimplemented, match="format 2"):
+    with pytest.raises(Unimplemented, match="format 3"):
         checkpoint.save(memory_root, STATE)
 
 

@@ -5,6 +5,8 @@ import json
 import pathlib
 import tracemalloc
 import uuid
+from argparse import Namespace
+from collections import deque
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -41,10 +43,21 @@ arrays = st.builds(
 )
 numpy_scalars = st.sampled_from(list(DTYPES.values())).map(lambda it: random_array((), it)[()])
 plain = st.none() | st.booleans() | st.integers() | st.floats() | texts | st.binary(max_size=4)
+zones = st.none() | st.timezones()
+hashables = plain | st.dates() | st.timedeltas() | st.builds(pathlib.Path, texts)
+ordinary = st.one_of(
+    hashables,
+    st.complex_numbers(),
+    st.datetimes(timezones=zones),
+    st.times(timezones=zones),
+    st.sets(st.integers() | texts | st.frozensets(st.dates(), max_size=2), max_size=3),
+)
 trees = st.recursive(
-    st.one_of(arrays, st.shared(arrays, key="tied"), plain | numpy_scalars),
+    st.one_of(arrays, st.shared(arrays, key="tied"), ordinary | numpy_scalars),
     lambda inner: (
-        st.dictionaries(keys, inner, max_size=4)
+        st.dictionaries(keys | st.tuples(keys, st.dates()), inner, max_size=4)
+        | st.builds(deque, st.lists(inner, max_size=4), st.sampled_from([None, 0, 3]))
+        | st.builds(Namespace, a=inner)
         | st.lists(inner, max_size=4)
         | st.lists(inner, max_size=4).map(tuple)
     ),
@@ -55,6 +68,9 @@ numbers = st.integers(-2, 9) | st.sampled_from([1 << n for n in (20, 28, 31, 40,
 words = st.one_of(
     st.sampled_from(["dict", "keys", "list", "tuple", "ranks", "metadata", "__metadata__"]),
     st.sampled_from(["int", "float", "str", "bytes", "scalar", "dtype", "shape", "data_offsets"]),
+    st.sampled_from(["set", "frozenset", "deque", "maxlen", "namespace", "class", "Namespace"]),
+    st.sampled_from(["path", "PosixPath", "complex", "torch_dtype", "torch_device", "timedelta"]),
+    st.sampled_from(["date", "time", "datetime", "fold", "offset", "zone", "name", "2024-01-01"]),
     st.sampled_from(["numpy", "float32", "complex128", "F32", "BF16", "F4", "00", "ff"]),
     st.sampled_from(["..", "../x", "/x", "a//b"]),
 )

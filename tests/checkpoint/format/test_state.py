@@ -116,9 +116,9 @@ def test_only_names_that_collide_or_are_rejected_are_escaped(memory_root):
 @pytest.mark.parametrize(
     ("value", "reason"),
     [
-        ({1, 2}, "builtins.set"),
+        (range(2), "builtins.range"),
         (object(), "builtins.object"),
-        (1j, "builtins.complex"),
+        (len, "builtins.builtin_function"),
         ({1.5: 0}, "key 1.5"),
         (np.array(["a"]), "dtype <U1"),
         (np.array(["a"], np.dtypes.StringDType()), "dtype StringDType"),

@@ -174,8 +174,8 @@ def test_no_failure_of_the_store_passes_for_an_older_step_or_none(root):
 
 def test_a_newer_format_raises_and_is_kept(root):
     run(root, [1, 2])
-    rewrite_index(f"{root}/step-2", lambda index: index["modfs"].update(format=2))
-    with pytest.raises(Unimplemented, match="format 2"):
+    rewrite_index(f"{root}/step-2", lambda index: index["modfs"].update(format=3))
+    with pytest.raises(Unimplemented, match="format 3"):
         Manager(root).load_latest()
     run(root, [3], keep_last=1)
     assert on_disk(root) == [2, 3]
