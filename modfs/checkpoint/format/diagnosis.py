@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-PREFIX_SIZE = 256
+PREFIX_SIZE = 512
 
 _SIGNS = {
     rb"\Z": "empty, as after a download that never began",
@@ -19,3 +19,8 @@ _SIGNS = {
 def identify(data: bytes) -> str | None:
     """Complete "the file is ...", if the data begins as something that is known."""
     return next((what for sign, what in _SIGNS.items() if re.match(sign, data)), None)
+
+
+def is_safetensors(data: bytes) -> bool:
+    """Whether the data begins with a length under 4 GiB, and then a JSON object."""
+    return bool(re.match(rb'.{4}\0{4}\s*\{\s*["}]', data, re.DOTALL))

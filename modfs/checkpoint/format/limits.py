@@ -17,6 +17,8 @@ MAX_EXPANDED_SIZE = 1 << 30
 # at once if they take no more characters than this, in all and for each.
 MAX_SPELT_TIES = 1 << 24
 MAX_SPELT_TIE = 256
+MAX_CONFIG_SIZE = 64 << 20
+"""Of a model's config.json, which may name every one of its labels."""
 
 
 def check_tensor_count(count: int, uri: str) -> None:

@@ -8,26 +8,30 @@ from contextlib import closing
 from typing import TypeVar
 
 from modfs.caller import warn
-from modfs.checkpoint.format import index
+from modfs.checkpoint.format import diagnosis, index, layouts
 from modfs.checkpoint.format.index import SINGLE_NAME, Index
 from modfs.checkpoint.format.limits import check_tensor_count
 from modfs.checkpoint.format.names import abridge
 from modfs.checkpoint.sources.base import Source
+from modfs.checkpoint.sources.choosing import choose
 from modfs.checkpoint.sources.formats import Folder, Format, Root
 from modfs.checkpoint.sources.native import NativeSource
 from modfs.checkpoint.sources.safetensors import SafetensorsSource, shard_names
 from modfs.checkpoint.sources.tensorflow.finding import TENSORFLOW
 from modfs.checkpoint.sources.torch.file import SIGNS
 from modfs.checkpoint.sources.torch.source import TorchSource
-from modfs.errors import Changed, DataLoss, InvalidArgument, NotFound
-from modfs.files.copying.order import INDEX_NAME, SHARD_NAME, is_index
+from modfs.checkpoint.sources.unreadable import UNREADABLE
+from modfs.errors import Changed, DataLoss, NotADirectory, NotFound, PermissionDenied, Unimplemented
+from modfs.files.copying.integrity import INDEX_OPENING
+from modfs.files.copying.order import INDEX_NAME
 from modfs.files.location import Location
 
 _T = TypeVar("_T")
 
 _MAX_ATTEMPTS = 100
-_ANY_SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
-_TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_MAX_SNIFFED = 16
+_TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pth.tar")
+_LISTING = re.compile(r".*\.(safetensors|bin|msgpack|h5)(\.[^.]+)?\.index(\.[^.]+)?\.json", re.I)
 
 
 def with_source(
@@ -41,6 +45,8 @@ def with_source(
             found = next((each for each in _FORMATS if each.recognizes(root)), _FORMATS[0])
             with closing(found.open(root, verify)) as source:
                 check_tensor_count(len(source.tensors), location.uri)
+                if layouts.is_partial(root.name) and len(source.files) == 1:
+                    warn(f"{root.file.uri}: this is one shard of several, and not the whole model")
                 if warns and source.skipped:
                     listed = abridge([f"{name} ({what})" for name, what in source.skipped.items()])
                     warn(f"{location.uri}: skipped {listed}")
@@ -54,50 +60,99 @@ def with_source(
 
 def _open_safetensors(root: Root, verify: bool) -> Source:
     """Open one file, or an index in Hugging Face's layout, which ours has too."""
-    directory = root.directory
+    directory, uri = root.directory, root.file.uri
     if root.data is None:
         return SafetensorsSource(directory, [root.name], {}, verify)
-    uri = directory.child(root.name).uri
     parsed = Index(root.data, uri, verify=verify)
     if parsed.is_ours:
         return NativeSource(directory, parsed, verify)
-    if root.name == INDEX_NAME and directory.child(SINGLE_NAME).stat_if_any():
-        # transformers prefers this file, and can leave a stale index beside it.
-        return SafetensorsSource(directory, [SINGLE_NAME], {}, verify)
     names = shard_names(parsed.weight_map, uri)
-    reader = TorchSource if names[0].endswith(_TORCH_SUFFIXES) else SafetensorsSource
-    return reader(directory, names, parsed.weight_map, verify)
+    first = Root(directory, names[0])
+    if first.ends_in(*_TORCH_SUFFIXES):
+        return TorchSource(directory, names, parsed.weight_map, verify)
+    if first.ends_in(".msgpack", ".h5"):
+        what = "HDF5" if first.ends_in(".h5") else "Flax's msgpack"
+        raise Unimplemented(f"modfs does not join shards of {what}, such as {first.name}", uri)
+    return SafetensorsSource(directory, names, parsed.weight_map, verify)
+
+
+def _torch_files(folder: Folder) -> list[str]:
+    """Return what torch.save may have written. Raw data is called .bin too, and is left out."""
+    names = folder.ending_in(*_TORCH_SUFFIXES)
+    if len(names) > _MAX_SNIFFED:
+        return names
+    heads = {name: Root(folder.location, name).head for name in folder.ending_in(".bin")}
+    raw = [
+        name
+        for name, head in heads.items()
+        if not (SIGNS.match(head) or diagnosis.identify(head) or diagnosis.is_safetensors(head))
+    ]
+    return [name for name in names if name not in raw or "model" in name.lower()]
 
 
 SAFETENSORS = Format(
-    recognizes=lambda root: root.ends_in(".safetensors") or is_index(root.name),
+    recognizes=lambda root: (
+        root.ends_in(".safetensors")
+        or layouts.is_index(root.name)
+        or diagnosis.is_safetensors(root.head)
+    ),
     open=_open_safetensors,
-    offers=lambda folder: folder.ending_in(".safetensors", ".safetensors.index.json"),
-    is_index=is_index,
+    offers=lambda folder: [
+        *folder.ending_in(".safetensors"),
+        *filter(_LISTING.fullmatch, folder.files),
+    ],
+    is_index=layouts.is_index,
 )
 TORCH_SAVE = Format(
     recognizes=lambda root: bool(SIGNS.match(root.head)),
     open=lambda root, verify: TorchSource(root.directory, [root.name], {}, verify),
-    offers=lambda folder: [],
+    offers=_torch_files,
 )
 
 # The first row that recognizes a file opens it, so a zip of another kind goes above TORCH_SAVE.
 _FORMATS = (
     SAFETENSORS,
     TENSORFLOW,
+    UNREADABLE,
     TORCH_SAVE,
 )
 
 
 def _find_root(location: Location) -> Root:
-    if (data := index.read(location.child(INDEX_NAME))) is not None:
-        return Root(location, INDEX_NAME, data)
-    root = _find_file(location)
-    if any(each.is_index(root.name) for each in _FORMATS):
+    data = index.read(location.child(INDEX_NAME))
+    if data is not None and data.startswith(INDEX_OPENING):
+        root = Root(location, INDEX_NAME, data)
+        _report_newer_file(root)
+        return root
+    root = _find_file(location) if data is None else Root(location, _choose_beside_index(location))
+    if data is not None and root.name == INDEX_NAME:
+        root.data = data
+    elif any(each.is_index(root.name) for each in _FORMATS):
         root.data = index.read(root.file)
         if root.data is None:
             raise DataLoss("the index is a link to a missing file", root.file.uri)
     return root
+
+
+def _report_newer_file(root: Root) -> None:
+    """No save goes where a model.safetensors is, so one that is beside our index came later."""
+    directory = root.directory
+    if not directory.child(SINGLE_NAME).stat_if_any():
+        return
+    newer = f"a newer {SINGLE_NAME}, which transformers would load, lies beside this checkpoint"
+    shards = Index(root.data or b"", root.file.uri, verify=False).shards()
+    if shards and not any(directory.child(shard.name).stat_if_any() for shard in shards):
+        gone = "whose shards are gone, as after save_pretrained(); name that file to read it"
+        raise DataLoss(f"{newer}, {gone}", directory.uri)
+    warn(f"{directory.uri}: {newer} and is not read; name it or {INDEX_NAME} to choose")
+
+
+def _choose_beside_index(directory: Location) -> str:
+    try:
+        files = {*Folder.of(directory).files, INDEX_NAME}
+    except (NotADirectory, NotFound, PermissionDenied, Unimplemented):  # As on a web server.
+        return SINGLE_NAME if directory.child(SINGLE_NAME).stat_if_any() else INDEX_NAME
+    return choose(Folder(directory, sorted(files), []), _FORMATS)
 
 
 def _find_file(location: Location) -> Root:
@@ -107,37 +162,12 @@ def _find_file(location: Location) -> Root:
         if location.name and (root := _follow(Root(location.parent, location.name))):
             return root
         raise
-    file = (
-        Root(location, _choose_file(location)) if is_dir else Root(location.parent, location.name)
-    )
+    if is_dir:
+        file = Root(location, choose(Folder.of(location), _FORMATS))
+    else:
+        file = Root(location.parent, location.name)
     return _follow(file) or file
 
 
 def _follow(file: Root) -> Root | None:
     return next(filter(None, (each.leads_to(file) for each in _FORMATS)), None)
-
-
-def _choose_file(directory: Location) -> str:
-    entries = [entry for entry in directory.list_dir() if not entry.name.startswith("._")]
-    names = sorted(entry.name for entry in entries if not entry.is_dir)
-    folder = Folder(directory, names, sorted(entry.name for entry in entries if entry.is_dir))
-    is_unfinished = any(map(SHARD_NAME.fullmatch, names))  # Then no older format stands in.
-    older = "pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin"
-    candidates = folder.first_of(INDEX_NAME, SINGLE_NAME, *() if is_unfinished else older) or [
-        name
-        for each in _FORMATS[: 1 if is_unfinished else None]
-        for name in each.offers(folder)
-        if not _ANY_SHARD.fullmatch(name)
-    ]
-    if len(candidates) == 1:
-        return candidates[0]
-    if candidates:
-        message = f"several files could be meant; name one: {abridge(candidates)}"
-        raise InvalidArgument(message, directory.uri)
-    if is_unfinished:
-        reason = f"there are shards but no {INDEX_NAME}, so no save here has finished"
-    elif any(map(_ANY_SHARD.fullmatch, names)):
-        reason = f"there are shards but no {INDEX_NAME}, as after a partial download"
-    else:
-        reason = f"the directory has no {INDEX_NAME} and no .safetensors file or other weights"
-    raise NotFound(f"no checkpoint: {reason}", directory.uri)

@@ -49,6 +49,12 @@ class Folder(NamedTuple):
     files: Sequence[str]
     directories: Sequence[str]
 
+    @classmethod
+    def of(cls, location: Location) -> Folder:
+        entries = [entry for entry in location.list_dir() if not entry.name.startswith("._")]
+        files = sorted(entry.name for entry in entries if not entry.is_dir)
+        return cls(location, files, sorted(entry.name for entry in entries if entry.is_dir))
+
     def ending_in(self, *suffixes: str) -> list[str]:
         """Return the files that have one of these lower-case suffixes, in any letter case."""
         return [name for name in self.files if name.lower().endswith(suffixes)]
@@ -81,3 +87,7 @@ class Format(NamedTuple):
 
     A load that meets damage starts again if those bytes have changed meanwhile.
     """
+    markers: Sequence[str] = ()
+    """The offers that make a whole directory this format's, so that a stray file is no rival."""
+    joins_shards: bool = False
+    """Whether an offer that is named like a shard opens all the others, with no index."""

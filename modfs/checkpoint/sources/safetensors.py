@@ -15,6 +15,7 @@ from modfs.checkpoint.format.names import RESERVED
 from modfs.checkpoint.format.tensors import Piece, StoredTensor, make_shape, make_spec
 from modfs.checkpoint.sources.shard_files import ShardFiles, read_range
 from modfs.checkpoint.sources.sharded import ShardedSource
+from modfs.checkpoint.sources.unreadable import refuse_if_known
 from modfs.dtypes import CODES
 from modfs.errors import DataLoss, InvalidArgument, Unimplemented
 from modfs.files.location import Location
@@ -76,9 +77,10 @@ def _read_header(
     if length > MAX_HEADER_SIZE or prefix[8:].lstrip()[:1] != b"{":
         if what := diagnosis.identify(prefix):
             raise DataLoss(f"the file is {what}", uri)
+        refuse_if_known(prefix, uri)
         if prefix.startswith(_TORCH_SAVE_SIGNS):
             raise Unimplemented("this is a zip archive or a torch.save file, not safetensors", uri)
-        if not name.endswith(".safetensors"):
+        if not name.lower().endswith(".safetensors"):
             raise InvalidArgument("this is not a checkpoint or a safetensors file", uri)
         raise DataLoss("the file is damaged, only partly downloaded, or not safetensors", uri)
     header_size = 8 + length

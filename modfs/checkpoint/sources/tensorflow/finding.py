@@ -43,5 +43,6 @@ TENSORFLOW = Format(
     open=lambda root, verify: TensorFlowSource(root.directory, root.name, root.data or b"", verify),
     offers=_offers,
     leads_to=_leads_to,
+    markers=(_SAVED_MODEL, _STATE),
     is_index=lambda name: name.lower().endswith(INDEX_SUFFIX),
 )

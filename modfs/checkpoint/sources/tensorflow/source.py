@@ -43,7 +43,7 @@ class TensorFlowSource(ShardedSource):
         for piece in index.crcs:
             sizes[piece.shard] = max(sizes[piece.shard], piece.start + piece.nbytes)
         shards = [
-            Shard(name.removesuffix(INDEX_SUFFIX) + suffix, size, 0, None)
+            Shard(name[: -len(INDEX_SUFFIX)] + suffix, size, 0, None)
             for suffix, size in zip(index.suffixes, sizes, strict=True)
         ]
         super().__init__(ShardFiles(directory), shards, index.tensors, verify)
