@@ -113,3 +113,12 @@ def test_completion_offers_commands_and_uris(gs_root):
     assert run("completion", "bash", "--line", "modfs mk").stdout == "mkdir\n"
     found = run("completion", "bash", "--line", f"modfs cp x {gs_root}/d").stdout
     assert found == f"{gs_root}/dir/\n{gs_root}/do it\n"
+
+
+def test_a_path_deeper_than_the_recursion_limit_is_copied_moved_and_guarded(file_root):
+    store, deep = f"memory://{uuid.uuid4().hex}", "d/" * 1100 + "f"
+    make(f"{store}/a", deep)
+    run("cp", "-r", f"{store}/a", f"{file_root}/b")
+    run("mv", f"{file_root}/b", f"{store}/c")
+    assert modfs.read_bytes(f"{store}/c/{deep}") == deep.encode()
+    assert "--no-preserve-root" in str(run("rm", f"{store}/*/{deep}", status=1).exception)

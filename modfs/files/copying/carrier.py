@@ -65,6 +65,8 @@ class Carrier:
 
     def is_due(self, name: str) -> bool:
         """Whether a file that no checksum covers must be copied. If not, this settles it."""
+        if not (self._target.stat or name in self._held.guarded):
+            return True
         job, (source, stat) = self._job, self._tree.files[name]
         old = self._old_stat(name) if job.syncing else None
         # What an earlier pass copied may have changed meanwhile, so its time says nothing.

@@ -85,6 +85,8 @@ COMMITTING = Role.INDEX, Role.MARK
 
 
 def role_of(path: str) -> Role:
+    if not path.endswith((".json", ".committed", ".damaged")):
+        return Role.CONTENT  # Most files leave here, which a tree of small ones notices.
     directory, _, name = path.rpartition("/")
     if name.endswith(".index.json"):
         return Role.INDEX
@@ -100,12 +102,14 @@ def is_index(path: str) -> bool:
 
 
 def is_notice(path: str) -> bool:
-    return NOTICE_NAME.fullmatch(path.rpartition("/")[2]) is not None
+    return ".modfs-" in path and NOTICE_NAME.fullmatch(posixpath.basename(path)) is not None
 
 
 def is_weights(path: str) -> bool:
     """Whether a file is a checkpoint's by its name alone, even if no index names it."""
-    name = path.rpartition("/")[2]
+    if not path.endswith(".safetensors"):
+        return False
+    name = posixpath.basename(path)
     return name == SINGLE_NAME or SHARD_NAME.fullmatch(name) is not None
 
 
