@@ -11,7 +11,6 @@ from modfs.abi import Entry
 from modfs.checkpoint.format import index
 from modfs.checkpoint.format.index import SINGLE_NAME, Index, Stamp
 from modfs.checkpoint.manager import sealed
-from modfs.checkpoint.manager.record import Removals, StepRecord, from_text
 from modfs.checkpoint.saving.leftovers import delete_all
 from modfs.errors import DataLoss, DirectoryNotEmpty, Error, NotFound, Unimplemented
 from modfs.files import conditional
@@ -26,6 +25,7 @@ from modfs.files.copying.order import (
     is_ours,
     mark_name,
 )
+from modfs.files.copying.record import Removals, StepRecord, from_text
 from modfs.files.location import Location
 
 _NOTHING: Mapping[Any, Any] = {}
@@ -174,10 +174,8 @@ def _with_record(directory: Location, step: Step) -> Step:
     if step.is_link or not _is_a_managers(step, record, marked, is_known):
         return step
     step = step._replace(owned=True)
-    if record and step.save_id and step.save_id == record.old_save_id:
-        return step._replace(metric=record.old_metric, removes=record.old_removes)
-    if record and step.save_id and record.save_id in (None, step.save_id):
-        return step._replace(metric=record.metric, removes=record.removes)
+    if record and step.save_id and (said := record.of_save(step.save_id)):
+        return step._replace(metric=said[0], removes=said[1])
     if record and step.stamp:  # The record is of another save, which never committed here.
         return step._replace(metric=from_text(step.stamp.metric))
     return step._replace(metric_lost=step.save_id is not None)

@@ -14,9 +14,9 @@ from typing import NamedTuple
 from modfs.caller import warn
 from modfs.checkpoint.format.index import Stamp
 from modfs.checkpoint.loading.calls import verify
+from modfs.checkpoint.manager import sealed
 from modfs.checkpoint.manager import steps as step_files
 from modfs.checkpoint.manager.claims import Claim, Fence
-from modfs.checkpoint.manager.record import StepRecord, as_text
 from modfs.checkpoint.manager.retention import Retention
 from modfs.checkpoint.manager.steps import Status, Step
 from modfs.checkpoint.manager.survey import Survey
@@ -24,6 +24,7 @@ from modfs.checkpoint.saving.commit import FencedSave, Transaction, new_save_id
 from modfs.errors import Changed, DataLoss, Error, FailedPrecondition, NotFound
 from modfs.files import conditional
 from modfs.files.copying.order import RECORD_NAME, is_ours
+from modfs.files.copying.record import StepRecord, as_text
 
 _ATTEMPTS = 10
 
@@ -134,7 +135,7 @@ class RunWriter:
             directory.prepare_dir(durable=True)
         self._survey.examined.discard(record.step)
         seen = old.entries.get(RECORD_NAME)
-        conditional.replace(directory.child(RECORD_NAME), seen, record.encode())
+        conditional.replace(directory.child(RECORD_NAME), seen, sealed.encode(record.fields()))
 
     def _take(self, floor: int) -> Claim:
         """Claim the run, and then see what the writers before have left."""

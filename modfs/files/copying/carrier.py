@@ -21,7 +21,7 @@ from modfs.files.tuning import is_remote
 
 
 @dataclass(kw_only=True)
-class Job:
+class CopyCall:
     """One call, over all its passes. It says what was done even if the call failed."""
 
     progress: Progress | None = None
@@ -43,9 +43,9 @@ class Job:
 class Carrier:
     """The work of one pass on single files. It knows nothing of their order."""
 
-    def __init__(self, job: Job, tree: Tree, target: Destination, held: Checkpoints) -> None:
-        self._job, self._tree, self._target, self._held = job, tree, target, held
-        self.meter = Meter(job.progress, sum(file.stat.size for file in tree.files.values()))
+    def __init__(self, call: CopyCall, tree: Tree, target: Destination, held: Checkpoints) -> None:
+        self._call, self._tree, self._target, self._held = call, tree, target, held
+        self.meter = Meter(call.progress, sum(file.stat.size for file in tree.files.values()))
         self.settled: set[str] = set()
         self.shared: set[str] = set()
         """The files that are their own copies, through a link or a second name."""
@@ -56,7 +56,7 @@ class Carrier:
         elif self.is_due(name):
             self.copy(name, name)
             self.settle(name, copied=True)
-            if self._job.syncing:
+            if self._call.syncing:
                 source, before = self._tree.files[name]
                 now = source.stat()
                 # The copy is the newer, which would deceive a quick run. Growth would not.
@@ -67,34 +67,34 @@ class Carrier:
         """Whether a file that no checksum covers must be copied. If not, this settles it."""
         if not (self._target.stat or name in self._held.guarded):
             return True
-        job, (source, stat) = self._job, self._tree.files[name]
-        old = self._old_stat(name) if job.syncing else None
+        call, (source, stat) = self._call, self._tree.files[name]
+        old = self._old_stat(name) if call.syncing else None
         # What an earlier pass copied may have changed meanwhile, so its time says nothing.
-        quick = job.quick and name not in job.copied
+        quick = call.quick and name not in call.copied
         if name in self._held.guarded and not (quick and old and looks_current(stat, old)):
             self._held.check_header(name, self._target)
         if old:
             copy = self._target.root.child(name), old
             is_current = are_equal((source, stat), copy, quick, self.pulse)
         else:
-            is_current = not job.syncing and (self._has_arrived(name) or self._is_shared(name))
+            is_current = not call.syncing and (self._has_arrived(name) or self._is_shared(name))
         if is_current:
             self._skip(name)
         return not is_current
 
     def copy(self, name: str, new_name: str) -> None:
-        if not self._job.dry_run:
+        if not self._call.dry_run:
             source, stat = self._tree.files[name]
-            durable = self._job.durable or name in self._held.guarded
+            durable = self._call.durable or name in self._held.guarded
             to, link = self._target.root.child(new_name), self.link(new_name)
             copy_file(source, to, stat.size, durable, self.meter.advance, link)
 
     def put(self, name: str, data: bytes, old: bytes | None) -> None:
         """Publish a small file as it was read. `old` is what the destination holds, if known."""
-        if (self._job.syncing and old == data and not self.link(name)) or self._is_shared(name):
+        if (self._call.syncing and old == data and not self.link(name)) or self._is_shared(name):
             self._skip(name)
             return
-        if not self._job.dry_run:
+        if not self._call.dry_run:
             self.write(name, data)
         self.meter.advance(self._tree.files[name].stat.size)
         self.settle(name, copied=True)
@@ -102,7 +102,7 @@ class Carrier:
     def write(self, name: str, data: bytes) -> None:
         to = self._target.root.child(name)
         if name not in self._held.guarded:
-            to.write_bytes(data, durable=self._job.durable)
+            to.write_bytes(data, durable=self._call.durable)
             return
         try:
             conditional.replace(to, self._target.seen(name), data)
@@ -118,14 +118,14 @@ class Carrier:
         return self._target.seen(name) if entry and entry.is_link else None
 
     def settle(self, name: str, *, copied: bool) -> None:
-        job, stat = self._job, self._tree.files[name].stat
+        call, stat = self._call, self._tree.files[name].stat
         self.settled.add(name)
-        job.versions[name] = stat.version, name in self._held.expected
+        call.versions[name] = stat.version, name in self._held.expected
         if copied:
-            job.unchanged.discard(name)
-            job.copied[name] = stat.size
-        elif name not in job.copied:
-            job.unchanged.add(name)
+            call.unchanged.discard(name)
+            call.copied[name] = stat.size
+        elif name not in call.copied:
+            call.unchanged.add(name)
 
     def _skip(self, name: str) -> None:
         self.meter.advance(self._tree.files[name].stat.size)
@@ -141,7 +141,7 @@ class Carrier:
 
     def _has_arrived(self, name: str) -> bool:
         version = self._tree.files[name].stat.version
-        if version is None or self._job.versions.get(name) != (
+        if version is None or self._call.versions.get(name) != (
             version,
             name in self._held.expected,
         ):
@@ -149,7 +149,7 @@ class Carrier:
         return name not in self._held.guarded or name in self._target.files
 
     def _is_shared(self, name: str) -> bool:
-        if self._job.syncing or not self._target.stat or self.link(name):
+        if self._call.syncing or not self._target.stat or self.link(name):
             return False
         if is_same(*self._tree.files[name], self._target.root.child(name)):
             self.shared.add(name)
@@ -164,17 +164,17 @@ class Carrier:
         if name in self.shared or self._has_arrived(name) or self._is_held(name, expected):
             self._skip(name)
             return
-        if not self._job.dry_run:
+        if not self._call.dry_run:
             self._copy_shard(name, expected)
         self.settle(name, copied=True)
 
     def _is_held(self, name: str, expected: Expected) -> bool:
         """Whether the copy is sound. If it is and its source is not, that is `DataLoss`."""
-        old = self._old_stat(name) if self._job.syncing else None
+        old = self._old_stat(name) if self._call.syncing else None
         if not (old and old.size == expected.size):
             return False
         source, stat = self._tree.files[name]
-        if self._job.quick and looks_current(stat, old) and self._was_vouched_for(name):
+        if self._call.quick and looks_current(stat, old) and self._was_vouched_for(name):
             return True
         if keeps_crc(old):
             return shards.verify(source, expected, self.pulse, with_crc=True) == old.checksum

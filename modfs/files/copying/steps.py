@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from modfs.errors import NotADirectory, NotFound
 from modfs.files.copying.indexes import HeldIndex, read_surely
 from modfs.files.copying.integrity import RECORD_OPENING, is_sealed
 from modfs.files.copying.order import CLAIMS_NAME, INDEX_NAME, RECORD_NAME, claim_name
+from modfs.files.copying.record import Removals, StepRecord
 from modfs.files.copying.shards import MALFORMED
 from modfs.files.location import Location
 
@@ -26,14 +27,15 @@ class SealedFile:
         with suppress(*MALFORMED):
             self.fields = {**json.loads(self.data)} if self.is_sound else {}
 
-    def removals(self, field: str) -> Mapping[int, str | None]:
+    def as_record(self) -> StepRecord | None:
         with suppress(*MALFORMED):
-            return {int(step): save_id for step, save_id in self.fields[field].items()}
-        return {}
+            return StepRecord.decode(self.fields)
+        return None
 
-    def named_removals(self) -> Mapping[int, str | None]:
+    def named_removals(self) -> Removals:
         """Return all that a record says to delete, whichever of its two saves has committed."""
-        return {**self.removals("old_removes"), **self.removals("removes")}
+        record = self.as_record()
+        return {**record.old_removes, **record.removes} if record else {}
 
 
 def read_sealed(location: Location) -> SealedFile | None:
@@ -47,7 +49,7 @@ class CommittedStep(NamedTuple):
     save_id: str | None
     epoch: int | None
     token: str | None
-    removes: Mapping[int, str | None]
+    removes: Removals
 
     def voids(self, later: CommittedStep) -> bool:
         if later.number <= self.number:
@@ -60,12 +62,9 @@ class CommittedStep(NamedTuple):
 def describe(
     number: int, save_id: str | None, index: HeldIndex | None, record: SealedFile | None
 ) -> CommittedStep:
-    removes: Mapping[int, str | None] = {}
-    if record and save_id and record.fields.get("step") == number:
-        if record.fields.get("old_save_id") == save_id:
-            removes = record.removals("old_removes")
-        elif record.fields.get("save_id") in (None, save_id):
-            removes = record.removals("removes")
+    known = record and record.as_record()
+    said = known.of_save(save_id) if known and save_id and known.step == number else None
+    removes = said[1] if said else {}
     if index and index.stamp and index.stamp.step == number:
         return CommittedStep(number, save_id, index.stamp.epoch, index.stamp.token, removes)
     return CommittedStep(number, save_id, None, None, removes)

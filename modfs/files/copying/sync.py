@@ -19,7 +19,7 @@ from modfs.errors import (
     NotADirectory,
     NotFound,
 )
-from modfs.files.copying.carrier import Job
+from modfs.files.copying.carrier import CopyCall
 from modfs.files.copying.indexes import HeldIndex
 from modfs.files.copying.listings import OVERTAKEN, PASSES, Destination, Tree
 from modfs.files.copying.one import is_same
@@ -64,7 +64,7 @@ def sync(
 
     A checkpoint is verified as it passes, and one in `dst` loads at every moment. What cannot be
     copied is an error once the rest is done, and then `delete` deletes nothing. After an
-    interruption, calling this again finishes the job.
+    interruption, calling this again finishes the call.
 
     Args:
         src: The directory to copy.
@@ -88,20 +88,20 @@ def sync(
     """
     if allow_empty and not delete:
         raise InvalidArgument("allow_empty needs delete=True")
-    job = Sync(
+    call = Sync(
         delete=delete, allow_empty=allow_empty, dry_run=dry_run, quick=quick, progress=progress
     )
-    job.run(src, dst)
+    call.run(src, dst)
     return SyncResult(
-        copied=tuple(sorted(job.copied)),
-        unchanged=tuple(sorted(job.unchanged)),
-        deleted=tuple(job.deleted),
-        copied_bytes=sum(job.copied.values()),
+        copied=tuple(sorted(call.copied)),
+        unchanged=tuple(sorted(call.unchanged)),
+        deleted=tuple(call.deleted),
+        copied_bytes=sum(call.copied.values()),
     )
 
 
 @dataclass(kw_only=True)
-class Sync(Job):
+class Sync(CopyCall):
     syncing: bool = True
     delete: bool = False
     allow_empty: bool = False
@@ -134,10 +134,10 @@ class Sync(Job):
 
 
 class _Pass:
-    def __init__(self, job: Sync, source: Location, target: Location) -> None:
-        self.job, self.tree = job, job.survey(source)
+    def __init__(self, call: Sync, source: Location, target: Location) -> None:
+        self.call, self.tree = call, call.survey(source)
         self.target = old = Destination(target, target.stat_if_any())
-        self.copy = TreeCopy(job, self.tree, old)
+        self.copy = TreeCopy(call, self.tree, old)
         old.list_all()
         files, directories = self.tree.files.keys(), {*self.tree.directories}
         old.obstacles = (
@@ -147,12 +147,12 @@ class _Pass:
         )
 
     def run(self, *, is_last: bool) -> None:
-        job, tree, target = self.job, self.tree, self.target
+        call, tree, target = self.call, self.tree, self.target
         self.copy.run()
-        for name in target.unreachable if job.delete else ():
+        for name in target.unreachable if call.delete else ():
             uri = uris.join(target.root.uri, name)
             tree.trouble[name] = InvalidArgument("no URI can address this name", uri)
-        for name in () if job.delete else target.obstacles:
+        for name in () if call.delete else target.obstacles:
             tree.trouble[name] = FailedPrecondition(
                 "is not the same kind of thing as at the source; --delete replaces it",
                 target.root.child(name).uri,
@@ -161,32 +161,32 @@ class _Pass:
             raise tree.trouble[overtaken[0]]
         tree.raise_trouble()
         self._prune()
-        if not (job.delete or job.dry_run):
+        if not (call.delete or call.dry_run):
             warn_of_other_resumes(tree.root, self.copy.held, target)
 
     def _prune(self) -> None:
-        job, target, obstacles = self.job, self.target, self.target.obstacles
+        call, target, obstacles = self.call, self.target, self.target.obstacles
         files = target.files.keys() - (self.tree.files.keys() - obstacles)
         directories = target.directories.difference(self.tree.directories)
-        if not job.delete:
+        if not call.delete:
             files, directories = set(filter(STAND_IN.fullmatch, files)), set()
         elif files or directories:
             files -= self._confirm_listing() - obstacles
-        if obstacles and not job.dry_run:  # Make way now, and leave the rest for last.
+        if obstacles and not call.dry_run:  # Make way now, and leave the rest for last.
             files = set(filter(target.is_blocked, files))
             directories = set(filter(target.is_blocked, directories))
-        if files and not job.dry_run:
+        if files and not call.dry_run:
             files -= self._named_shards({*target.files, *self.copy.held.indexes} - files)
             delete_in_order(target.root, {name: target.files[name] for name in files})
-        job.deleted += [
+        call.deleted += [
             name for batch in in_order(files, DELETION_ORDER).values() for name in batch
         ]
         for name in sorted(directories, reverse=True):
             with suppress(NotFound, DirectoryNotEmpty):
-                if not job.dry_run:
+                if not call.dry_run:
                     target.root.child(name).delete_dir()
-                job.deleted.append(f"{name}/")
-        if obstacles and job.dry_run:
+                call.deleted.append(f"{name}/")
+        if obstacles and call.dry_run:
             for name in filter(target.is_blocked, self.tree.files):
                 self.copy.carrier.settle(name, copied=True)
         elif obstacles:
@@ -206,7 +206,7 @@ class _Pass:
 
     def _confirm_listing(self) -> set[str]:
         """List the source again: one listing can miss both a new step and the one it replaces."""
-        tree = self.job.survey(self.tree.root)
+        tree = self.call.survey(self.tree.root)
         tree.raise_trouble()
         news = tree.files.keys() - self.tree.files.keys()
         is_last_going = not self.copy.held.indexes and any(map(is_index, self.target.files))

@@ -14,7 +14,7 @@ from posixpath import basename, dirname, join, splitext
 
 from modfs.abi import Capability
 from modfs.errors import Changed, FailedPrecondition, NotFound
-from modfs.files.copying.carrier import Carrier, Job
+from modfs.files.copying.carrier import Carrier, CopyCall
 from modfs.files.copying.checkpoints import Checkpoints
 from modfs.files.copying.indexes import HeldIndex
 from modfs.files.copying.listings import Destination, Tree, lineage
@@ -47,21 +47,21 @@ class TreeCopy:
     Before `run`, have `target` list at least `guarded_directories`.
     """
 
-    def __init__(self, job: Job, tree: Tree, target: Destination) -> None:
-        self._job, self._tree, self._target = job, tree, target
+    def __init__(self, call: CopyCall, tree: Tree, target: Destination) -> None:
+        self._call, self._tree, self._target = call, tree, target
         self._threads = max(tree.root.fs.concurrency, target.root.fs.concurrency)
         self.held = Checkpoints(tree, self._threads)
-        self.carrier = Carrier(job, tree, target, self.held)
+        self.carrier = Carrier(call, tree, target, self.held)
         self.guarded_directories = set(map(dirname, self.held.guarded))
         self._spoilt: set[str] = set()
         self._old_marks: dict[str, list[str]] = {}
 
     def run(self) -> None:
-        job, tree, target, held = self._job, self._tree, self._target, self.held
+        call, tree, target, held = self._call, self._tree, self._target, self.held
         root = target.root
         if target.stat and held.guarded and step_number(root.name) is not None and link_at(root):
             raise linked(root)
-        held.compare_with(target, strict=job.syncing, moving=job.moving)
+        held.compare_with(target, strict=call.syncing, moving=call.moving)
         self._make_directories()
         # Shards that would be overwritten while an index names them must change all at once.
         in_use = {
@@ -89,8 +89,8 @@ class TreeCopy:
         return [n for n in names if not (n in withheld or n in trouble or is_blocked(n))]
 
     def _make_directories(self) -> None:
-        job, tree, target = self._job, self._tree, self._target
-        if job.dry_run:
+        call, tree, target = self._call, self._tree, self._target
+        if call.dry_run:
             return
         needed = {"", *tree.directories}
         durable: set[str] = set()
@@ -100,11 +100,11 @@ class TreeCopy:
             # One that an interrupted copy made may be there, and yet not be durable.
             new = (d for d in self.guarded_directories if join(d, INDEX_NAME) not in target.files)
             durable = {name for directory in new for name in ("", *lineage(directory))}
-            needed -= set() if job.durable else target.directories - durable
+            needed -= set() if call.durable else target.directories - durable
 
         def make(name: str) -> None:
             directory = target.root.child(name) if name else target.root
-            directory.create_dirs(durable=job.durable or name in durable)
+            directory.create_dirs(durable=call.durable or name in durable)
 
         if "" in needed:
             make("")
@@ -113,7 +113,7 @@ class TreeCopy:
     def _put_sealed(self, name: str) -> None:
         old = None
         with suppress(NotFound):
-            if self._target.seen(name) and self._job.syncing:
+            if self._target.seen(name) and self._call.syncing:
                 old = self._target.root.child(name).read_bytes()
         self.carrier.put(name, self.held.sealed[name].data, old)
 
@@ -148,7 +148,7 @@ class TreeCopy:
         members = in_order(held.members.get(directory, ()), COPY_ORDER)
         # A backup must go on beside a file that always fails, so in a sync only shards count.
         if self._target.is_blocked(directory) or (
-            directory in self._spoilt and not self._job.syncing
+            directory in self._spoilt and not self._call.syncing
         ):
             return False
         indexes = [held.indexes[name] for name in members[Role.INDEX] if self._is_ready(name)]
@@ -173,7 +173,7 @@ class TreeCopy:
         return index is not None and len(self._fit([name, *index.shards])) > len(index.shards)
 
     def _publish(self, index: HeldIndex) -> None:
-        job, tree, carrier, root = self._job, self._tree, self.carrier, self._target.root
+        call, tree, carrier, root = self._call, self._tree, self.carrier, self._target.root
         names = sorted(name for name in index.shards if name in tree.files)
         stale = [name for name in names if name not in carrier.settled and carrier.is_due(name)]
         tag = f".modfs-sync-{os.urandom(8).hex()}"
@@ -184,10 +184,10 @@ class TreeCopy:
                 check_unchanged(*tree.files[name])
             if index.is_replaced():
                 raise Changed("the file keeps changing", index.location.uri)
-        if index.shards and not job.dry_run and not job.unchanged.isdisjoint(names):
+        if index.shards and not call.dry_run and not call.unchanged.isdisjoint(names):
             root.child(index.name).parent.sync_dir()  # Whoever wrote those may have been killed.
         old = self.held.old.get(index.name)
-        if not stale or job.dry_run:
+        if not stale or call.dry_run:
             carrier.put(index.name, index.data, old.data if old else None)
         else:
             # An index that names the stand-ins serves while the real names are rewritten.
@@ -208,12 +208,12 @@ class TreeCopy:
         own = mark_name(index.save_id or "", "committed")
         marks = self._old_marks.get(dirname(index.name), ())
         stale = [name for name in marks if name not in self._tree.files and basename(name) != own]
-        if stale and not self._job.dry_run:
+        if stale and not self._call.dry_run:
             delete_files(self._target.root, stale, 1)
             self._target.root.child(index.name).parent.sync_dir()
         for name in stale:
             del self._target.files[name]
-        self._job.deleted.extend(stale)
+        self._call.deleted.extend(stale)
 
 
 def _index_beside(name: str) -> str:

@@ -20,7 +20,7 @@ from modfs.errors import (
     Unimplemented,
 )
 from modfs.files.content import prepare_write
-from modfs.files.copying.carrier import Job
+from modfs.files.copying.carrier import CopyCall
 from modfs.files.copying.listings import PASSES, Destination, Tree
 from modfs.files.copying.one import (
     check_unchanged,
@@ -77,7 +77,7 @@ def copytree(
     existing = target.stat_if_any()
     if not _overlaps(source, target, existing, tree):
         prepare_write(target, Capability.WRITE, parents, durable)
-        _copy(Job(durable=durable, progress=progress), tree, target, existing)
+        _copy(CopyCall(durable=durable, progress=progress), tree, target, existing)
 
 
 def move(
@@ -136,7 +136,7 @@ def copy_some(
     source: Location, names: Collection[str], target: Location, progress: Progress | None
 ) -> None:
     """Copy some of what is in one directory into another, as `copytree` would."""
-    _copy(Job(progress=progress), _select(source, names, target), target, target.stat_if_any())
+    _copy(CopyCall(progress=progress), _select(source, names, target), target, target.stat_if_any())
 
 
 def move_some(
@@ -160,15 +160,15 @@ def _select(source: Location, names: Collection[str], target: Location) -> Tree:
     return tree
 
 
-def _copy(job: Job, tree: Tree, target: Location, existing: FileStat | None) -> TreeCopy:
+def _copy(call: CopyCall, tree: Tree, target: Location, existing: FileStat | None) -> TreeCopy:
     """Copy a tree, starting over if a run's writer gets ahead. A move cannot keep up with one."""
     if existing and not existing.is_dir:
         raise NotADirectory("a tree cannot replace a file", target.uri)
     if not (existing or target.has(Capability.IMPLICIT_DIRECTORIES)):
         target.create_dir()
-    for passes_left in reversed(range(1 if job.moving else PASSES)):
+    for passes_left in reversed(range(1 if call.moving else PASSES)):
         destination = Destination(target, existing)
-        copy = TreeCopy(job, tree, destination)
+        copy = TreeCopy(call, tree, destination)
         destination.list_down_to(copy.guarded_directories)
         for name in destination.obstacles:
             tree.trouble[name] = linked(target.child(name))
@@ -188,8 +188,8 @@ def _is_in_a_run(name: str) -> bool:
 def _move_by_copying(
     tree: Tree, target: Location, existing: FileStat | None, progress: Progress | None
 ) -> None:
-    job, root = Job(durable=True, moving=True, progress=progress), tree.root
-    shared = _copy(job, tree, target, existing).carrier.shared
+    call, root = CopyCall(durable=True, moving=True, progress=progress), tree.root
+    shared = _copy(call, tree, target, existing).carrier.shared
     files = {name: file for name, file in tree.files.items() if name not in shared}
     map_in_threads(lambda file: check_unchanged(*file), files.values(), root.fs.concurrency)
     seen = {name: Entry(name, is_dir=False, stat=file.stat) for name, file in files.items()}

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self, TypeAlias
 
-from modfs.checkpoint.manager import sealed
-
 Removals: TypeAlias = Mapping[int, str | None]
 """Steps to delete, with their save ids."""
 
@@ -23,9 +21,15 @@ class StepRecord(NamedTuple):
     old_metric: float | None
     old_removes: Removals
 
-    def encode(self) -> bytes:
+    def of_save(self, save_id: str) -> tuple[float | None, Removals] | None:
+        """Return the metric and the removals of the save that an index names, if this has them."""
+        if save_id == self.old_save_id:
+            return self.old_metric, self.old_removes
+        return (self.metric, self.removes) if self.save_id in (None, save_id) else None
+
+    def fields(self) -> dict[str, Any]:
         metrics = {"metric": as_text(self.metric), "old_metric": as_text(self.old_metric)}
-        return sealed.encode(self._asdict() | metrics)
+        return self._asdict() | metrics
 
     @classmethod
     def decode(cls, fields: dict[str, Any]) -> Self:
