@@ -2,13 +2,14 @@
 # the interpreter for new ones.
 PYTHON ?= python3
 
-.PHONY: help demo test test-integrations test-large lint bench
+.PHONY: help demo test test-integrations test-large soak lint bench
 
 help:
 	@echo "make demo               save and load a real model, on disk and on a local gs:// server"
 	@echo "make test               run the tests"
 	@echo "make test-integrations  run the tests that need other frameworks"
 	@echo "make test-large         run the tests that download large models or move gigabytes"
+	@echo "make soak               search for races in runs; SCHEDULES=20000 or MINUTES=10 says how long"
 	@echo "make lint               check style, formatting, types and the direction of imports"
 	@echo "make bench              measure against peers; ONLY='files startup' picks groups"
 
@@ -23,6 +24,10 @@ test-integrations: .venv-integrations/.installed
 
 test-large: .venv/.installed
 	.venv/bin/python -m pytest -m large
+
+soak: .venv/.installed
+	@.venv/bin/python -m tests.simulator --first $(or $(FIRST),0) \
+		$(if $(MINUTES),--minutes $(MINUTES),--schedules $(or $(SCHEDULES),20000))
 
 lint: .venv/.installed
 	.venv/bin/ruff check .

@@ -1,0 +1,30 @@
+"""A fixed set of seeds. xdist deals out whole classes, so each quarter of them has one."""
+
+from tests.simulator.report import report
+from tests.simulator.shrinking import shrink
+from tests.simulator.simulation import explore
+
+SEEDS = range(1400)
+
+
+class Quarter:
+    def test_no_schedule_breaks_an_invariant(self, disk):
+        for seed in self.seeds:
+            result = explore(seed, disk)
+            assert not result.violation, report(shrink(result, disk))
+
+
+class TestFirstQuarter(Quarter):
+    seeds = SEEDS[0::4]
+
+
+class TestSecondQuarter(Quarter):
+    seeds = SEEDS[1::4]
+
+
+class TestThirdQuarter(Quarter):
+    seeds = SEEDS[2::4]
+
+
+class TestFourthQuarter(Quarter):
+    seeds = SEEDS[3::4]
