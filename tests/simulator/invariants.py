@@ -82,6 +82,8 @@ class Judge:
                 if tool == "move":
                     self._moving = self._auditor.latest(SOURCE)
                     self.watched.remove(SOURCE)
+                    if isinstance(self._moving, DataLoss) and not self._in_backup:
+                        self.watched.clear()  # A rename takes the damage along, and loses nothing.
         return attempt
 
     def end(self, attempt, outcome):
@@ -92,7 +94,8 @@ class Judge:
             self._check_failure(attempt, outcome)
         if isinstance(operation, Load) and operation.place == SOURCE:
             self._check_reading(outcome, attempt.began, attempt.is_faulted, attempt.process)
-        if isinstance(operation, Copy) and operation.place == BACKUP and not has_raised:
+        is_backup = isinstance(operation, Copy) and operation.place == BACKUP
+        if is_backup and BACKUP in self.watched and not has_raised:
             self._check_finished_copy(attempt)
 
     def note_death(self, attempt):
