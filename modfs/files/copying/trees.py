@@ -214,10 +214,10 @@ def _renamed_steps(tree: Tree, target: Location) -> set[str]:
         return set()
     if CLAIMS_NAME in tree.directories:
         copy_some(source, [CLAIMS_NAME], target, None)
-    renamed = set()
+    renamed: set[str] = set()
     for name in steps.values():
-        step = source.child(name)
-        if not _renamed(step, step.stat(), target.child(name), durable=True):
+        origin = source.child(name)
+        if not _renamed(origin, origin.stat(), target.child(name), durable=True):
             return renamed
         renamed.add(name)
     warn_if_resumed_elsewhere(source, target, committed, kept)
