@@ -7,18 +7,17 @@ from functools import partial
 from typing import Any
 
 from modfs.abi import Capability, WriteMode
-from modfs.caller import warn
+from modfs.checkpoint import plain
 from modfs.checkpoint.format.index import SINGLE_NAME
 from modfs.checkpoint.format.limits import MAX_HEADER_SIZE, MAX_INDEX_SIZE
-from modfs.checkpoint.format.names import Place, PlaceNames, abridge, make_unique
+from modfs.checkpoint.format.names import Place, PlaceNames
 from modfs.checkpoint.format.selection import leaves, places, select, subtree, tensors_in
-from modfs.checkpoint.format.tensors import OutgoingPiece, StoredTensor
+from modfs.checkpoint.format.tensors import StoredTensor
 from modfs.checkpoint.frameworks.flatten import flatten
 from modfs.checkpoint.saving.pipeline import write
 from modfs.checkpoint.saving.shards import write_shard
 from modfs.checkpoint.sources import Source, with_source
 from modfs.checkpoint.sources.base import StoredContent
-from modfs.dtypes import DTYPES
 from modfs.errors import AlreadyExists, FailedPrecondition, InvalidArgument, IsADirectory
 from modfs.files.copying.order import SHARD_NAME
 from modfs.files.location import Location, locate
@@ -36,6 +35,8 @@ def convert(
     progress: Progress | None = None,
 ) -> None:
     """Save whatever `load` reads, a few megabytes at a time, verifying it.
+
+    A safetensors file's `__metadata__` is kept.
 
     Args:
         src: Anything that `load` reads.
@@ -66,28 +67,39 @@ def convert(
             if len(set(names)) == 1:
                 skeleton = subtree(skeleton, names[0])
         source.prepare(tensors_in(skeleton))
-        if destination.name.endswith(".safetensors"):
+        if _is_plain_file(destination):
             _write_file(destination, skeleton, source, overwrite, progress)
         else:
             first = {tensor: place for place, tensor in reversed(list(places(skeleton)))}
-            _check_names(first.values(), MAX_INDEX_SIZE, destination)
-            state, threads = flatten(skeleton, partial(StoredContent, source)), threads_for(origin)
-            write(destination, state, overwrite=overwrite, progress=progress, threads=threads)
+            plain.check_names(first.values(), MAX_INDEX_SIZE, destination.uri)
+            write(
+                destination,
+                flatten(skeleton, partial(StoredContent, source)),
+                overwrite=overwrite,
+                progress=progress,
+                threads=threads_for(origin),
+                metadata=source.metadata,
+            )
+        plain.report_metadata(source, destination.uri)
 
-    with_source(origin, copy)
+    with_source(origin, copy, keys=names)
+
+
+def _is_plain_file(destination: Location) -> bool:
+    name = destination.name
+    if name.endswith(".safetensors") or not name.lower().endswith(".safetensors"):
+        return name.endswith(".safetensors")
+    stat = destination.stat_if_any()
+    return not (stat and stat.is_dir)  # A checkpoint may have been saved under such a name.
 
 
 def _write_file(
     file: Location, skeleton: Any, source: Source, overwrite: bool, progress: Progress | None
 ) -> None:
-    found = list(leaves(skeleton))
-    _check_names(
-        (place for place, leaf in found if type(leaf) is StoredTensor), MAX_HEADER_SIZE, file
-    )
-    pieces: list[OutgoingPiece] = []
+    tensors: list[tuple[Place, StoredTensor]] = []
     seen: set[StoredTensor] = set()
     values, copies = [], []
-    for place, leaf in found:
+    for place, leaf in leaves(skeleton):
         if not isinstance(leaf, StoredTensor):
             values.append(place)
             continue
@@ -95,35 +107,22 @@ def _write_file(
         if leaf in seen:
             copies.append(place)
         seen.add(leaf)
-        content = StoredContent(source, leaf)
-        pieces.append(OutgoingPiece(str(place), len(pieces), leaf.spec, content))
-    if not pieces:
+        tensors.append((place, leaf))
+    if not tensors:
         raise InvalidArgument(
             "there is no tensor to write, and safetensors holds no more", file.uri
         )
-    make_unique(pieces)
-    pieces.sort(key=lambda piece: -DTYPES[piece.spec.dtype].itemsize)  # This aligns them all.
+    plain.check_names((place for place, _ in tensors), MAX_HEADER_SIZE, file.uri)
+    pieces = plain.plan_pieces(source, ((str(place), tensor) for place, tensor in tensors))
 
     _check_destination(file, overwrite)
     file.parent.prepare_dir(durable=True)
     mode = WriteMode.REPLACE if overwrite else WriteMode.CREATE
     with Meter(progress, sum(piece.spec.nbytes for piece in pieces)) as meter:
-        write_shard(file, pieces, meter.advance, mode)
-    for affected, what in (
-        (values, "values that are not tensors were left out"),
-        (copies, "tied tensors were written as copies"),
-    ):
-        if affected:
-            warn(f"{file.uri}: {what}: {abridge(PlaceNames(affected))}")
-
-
-def _check_names(written: Iterable[Place], limit: int, destination: Location) -> None:
-    """Refuse names that are too long to store, before spelling them fills the memory."""
-    if (size := sum(place.length for place in written)) > limit:
-        raise InvalidArgument(
-            f"the tensors' names would take {size} bytes, over the limit of {limit}",
-            destination.uri,
-        )
+        write_shard(file, plain.aligned(pieces), meter.advance, mode, source.metadata)
+    plain.report(file.uri, "values that are not tensors were left out", PlaceNames(values))
+    plain.report(file.uri, "tied tensors were written as copies", PlaceNames(copies))
+    plain.report_changes(pieces, file.uri)
 
 
 def _check_destination(file: Location, overwrite: bool) -> None:
@@ -136,7 +135,9 @@ def _check_destination(file: Location, overwrite: bool) -> None:
     if SHARD_NAME.fullmatch(file.name):
         raise InvalidArgument("this is the name of a checkpoint's shard", file.uri)
     beside = (
-        file.parent.list_dir() if file.name == SINGLE_NAME and file.parent.stat_if_any() else []
+        file.parent.list_dir()
+        if file.name.lower() == SINGLE_NAME and file.parent.stat_if_any()
+        else []
     )
     if any(SHARD_NAME.fullmatch(entry.name) for entry in beside):
         raise FailedPrecondition(

@@ -64,7 +64,9 @@ def _as_json(summary: Summary) -> Iterator[str]:
     encoder = json.JSONEncoder(
         indent=2, default=lambda value: value.places if type(value) is PlaceNames else str(value)
     )
-    return encoder.iterencode(summary._asdict() | {"tensors": tensors})
+    return encoder.iterencode(
+        summary._asdict() | {"tensors": tensors, "metadata": summary.metadata}
+    )
 
 
 def _as_table(summary: Summary) -> Iterator[str]:
@@ -80,6 +82,8 @@ def _as_table(summary: Summary) -> Iterator[str]:
         yield "\n"
     for name, what in summary.skipped.items():
         yield printable(f"skipped: {name} ({what})") + "\n"
+    for key, text in summary.metadata.items():
+        yield printable(f"metadata: {key} = {text}") + "\n"
     amount = _amount(len(rows), summary.nbytes)
     yield f"{amount}, in {_count(len(summary.shards), 'shard')}; format: {summary.format}"
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from modfs.dtypes import DTYPES
+from modfs.dtypes import RUNTIME_DTYPES
 from modfs.dtypes import Array as Array
 from modfs.errors import InvalidArgument
 
@@ -15,8 +15,8 @@ DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int | None, ...] | None
 """None stands for an unknown dimension, or for an unknown rank."""
 
-_SUPPORTED = {dtype: dtype for dtype in DTYPES.values()}
-_FLOATING = frozenset(dtype for name, dtype in DTYPES.items() if "float" in name)
+_SUPPORTED = {dtype: dtype for dtype in RUNTIME_DTYPES.values()}
+_FLOATING = frozenset(dtype for name, dtype in RUNTIME_DTYPES.items() if "float" in name)
 
 
 class Spec(NamedTuple):
@@ -58,7 +58,9 @@ def as_dtype(dtype: Any) -> DType:
         found = np.dtype(getattr(ml_dtypes, dtype, dtype) if isinstance(dtype, str) else dtype)
         return _SUPPORTED[found if found.isnative else found.newbyteorder("=")]
     except (KeyError, TypeError):
-        raise InvalidArgument(f"the dtype {dtype} is not one of {', '.join(DTYPES)}") from None
+        raise InvalidArgument(
+            f"the dtype {dtype} is not one of {', '.join(RUNTIME_DTYPES)}"
+        ) from None
 
 
 def is_floating(dtype: DType) -> bool:

@@ -73,3 +73,10 @@ def test_gc_deletes_only_when_it_is_no_dry_run(tmp_path, run_modfs):
     assert "deleted 0 files" in run_modfs(*gc, "1h").stdout
     assert orphan.name in run_modfs(*gc, "0s").stdout
     assert not orphan.exists()
+
+
+def test_inspect_shows_metadata(tmp_path, run_modfs):
+    safetensors.numpy.save_file(STATE, tmp_path / "w.safetensors", {"alpha": "32"})
+    assert "metadata: alpha = 32\n" in run_modfs("checkpoint", "inspect", tmp_path).stdout
+    described = json.loads(run_modfs("checkpoint", "inspect", "--json", tmp_path).stdout)
+    assert described["metadata"] == {"alpha": "32"}

@@ -11,7 +11,7 @@ import torch
 from numpy.lib.stride_tricks import as_strided
 
 from modfs import runtime as rt
-from modfs.dtypes import DTYPES
+from modfs.dtypes import RUNTIME_DTYPES
 from modfs.errors import InvalidArgument, Unimplemented
 from modfs.runtime.devices import capsules
 from modfs.runtime.devices.base import Device
@@ -24,7 +24,7 @@ def address(value):
     return np.asarray(value).ctypes.data
 
 
-@pytest.mark.parametrize("name", [name for name in DTYPES if hasattr(torch, name)])
+@pytest.mark.parametrize("name", [name for name in RUNTIME_DTYPES if hasattr(torch, name)])
 def test_pytorch_shares_every_dtype_both_ways(name):
     source = torch.tensor([[1, 2], [4, 8]]).to(getattr(torch, name))
     imported = rt.from_dlpack(source)
@@ -44,7 +44,7 @@ def test_jax_shares_both_ways(name):
     assert jnp.from_dlpack(rt.tensor(np.asarray(source))).tolist() == source.tolist()
 
 
-@pytest.mark.parametrize("name", DTYPES)
+@pytest.mark.parametrize("name", RUNTIME_DTYPES)
 def test_every_dtype_survives_a_round_trip(name):
     source = rt.tensor([1, 2], name)
     back = rt.from_dlpack(source)

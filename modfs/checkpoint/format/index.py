@@ -84,6 +84,7 @@ def encode(
     shards: Sequence[WrittenShard],
     split_names: Mapping[int, str] | None = None,
     stamp: Stamp | None = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> bytes:
     """Return an index. `specs` has each tensor's, and `split_names` names those held as boxes."""
     types: dict[StoredSpec, int] = {}
@@ -94,6 +95,7 @@ def encode(
             "format": format_needed(tree, (spec.dtype for spec in types)),
             "save_id": save_id,
             **({"stamp": stamp._asdict()} if stamp else {}),
+            **({"metadata": dict(metadata)} if metadata else {}),
             "types": [[spec.kind, spec.dtype, spec.shape] for spec in types],
             "tensors": tensors,
             "split_names": split_names or {},
@@ -209,6 +211,14 @@ class Index:
             epoch, token, step, metric, keeps_all = (fields[name] for name in Stamp._fields)
             metric = metric and repr(float(metric))
             return Stamp(int(epoch), str(token), int(step), metric, bool(keeps_all))
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        with self._parsing():
+            found = self._document["modfs"].get("metadata", {})
+            if type(found) is not dict or not all(type(text) is str for text in found.values()):
+                raise ValueError("the metadata is not a map of strings")
+            return found
 
     def shards(self) -> list[Shard]:
         with self._parsing():

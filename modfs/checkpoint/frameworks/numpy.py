@@ -11,7 +11,7 @@ import numpy as np
 from modfs.checkpoint.format import boxes
 from modfs.checkpoint.format.tensors import CHUNK_SIZE, SMALL, Shape, bytes_of
 from modfs.checkpoint.protocols.kinds import ArrayKind
-from modfs.dtypes import DTYPES, Array, dtype_name
+from modfs.dtypes import DTYPES, Array, dtype_name, unpacked
 from modfs.errors import InvalidArgument
 
 
@@ -32,7 +32,7 @@ class NumPyKind(ArrayKind):
     def from_numpy(self, array: Array, device: Any) -> Array:
         if device is not None and str(device) != "cpu":
             raise InvalidArgument(f"NumPy arrays cannot go to {device}; pass framework= as well")
-        return array
+        return unpacked(array)
 
     def identity(self, array: Array) -> Hashable:
         return _address(array), array.strides, array.dtype.isnative

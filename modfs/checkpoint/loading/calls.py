@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -42,9 +42,7 @@ class TensorInfo(NamedTuple):
     """
 
 
-class Summary(NamedTuple):
-    """What a checkpoint holds."""
-
+class _SummaryFields(NamedTuple):
     format: str
     """`modfs 1`, or for another tool's files `safetensors`, `torch.save` or `tensorflow`."""
     save_id: str | None
@@ -55,6 +53,29 @@ class Summary(NamedTuple):
     """Of the tensors, counting tied ones once."""
     skipped: dict[str, str]
     """The entries of another tool's file that do not load, and what each is."""
+
+
+class Summary(_SummaryFields):
+    """What a checkpoint holds. It unpacks into its six fields, of which `metadata` is not one."""
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """What safetensors calls `__metadata__`, which `convert` carries into a checkpoint."""
+        return dict(vars(self).get("_metadata", {}))
+
+    def _with_metadata(self, metadata: Mapping[str, str]) -> Self:
+        if metadata:
+            vars(self)["_metadata"] = dict(metadata)
+        return self
+
+    def _replace(self, /, **changes: Any) -> Self:
+        return super()._replace(**changes)._with_metadata(self.metadata)
+
+    __replace__ = _replace
+
+    def __repr__(self) -> str:
+        more = f", metadata={self.metadata!r}" if self.metadata else ""
+        return f"{super().__repr__()[:-1]}{more})"
 
 
 class Verification(NamedTuple):
@@ -138,7 +159,7 @@ def load(
 
     def read_alone() -> tuple[Any, str | None]:
         try:
-            return with_source(location, read, verify=verify)
+            return with_source(location, read, verify=verify, keys=names)
         except MemoryError as error:
             raise ResourceExhausted(
                 f"the state does not fit in memory: {error}", location.uri
@@ -191,7 +212,8 @@ def inspect(uri: URILike, *, verify: bool = True) -> Summary:
             kind, dtype, shape, nbytes = tensor.spec
             tensors[tensor.name] = TensorInfo(tensor.name, dtype, shape, nbytes, kind, tied)
         size, skipped = _nbytes(ties), dict(source.skipped)
-        return Summary(source.format, source.save_id, tensors, source.files, size, skipped)
+        summary = Summary(source.format, source.save_id, tensors, source.files, size, skipped)
+        return summary._with_metadata(source.metadata)
 
     return with_source(locate(uri), summarize, verify=verify, warns=False)
 

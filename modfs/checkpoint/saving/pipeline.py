@@ -6,7 +6,7 @@ hosts differ only in who makes the plan and who writes a share.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -44,6 +44,7 @@ def write(
     team: Team = ALONE,
     threads: int = 0,
     fenced: FencedSave | None = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Write a state and commit it. Each rank of the team calls this, and rank 0 commits."""
     wait_for_earlier_saves(directory)
@@ -60,11 +61,11 @@ def write(
         def write_own() -> list[WrittenShard]:
             if team.rank:  # Its store may turn out not to be the leader's.
                 directory.prepare_dir(durable=True)
-            return _write_shares(directory, plan, own, threads, progress)
+            return _write_shares(directory, plan, own, threads, progress, metadata)
 
         def check() -> bytes:
             others = [shard for report in reports[1:] for shard in from_report(report, plan.specs)]
-            return _index_of(transaction, plan, written + others)
+            return _index_of(transaction, plan, written + others, metadata)
 
         try:
             written = team.together(write_own)
@@ -80,7 +81,12 @@ def write(
 
 
 def _write_shares(
-    directory: Location, plan: SavePlan, names: list[str], threads: int, progress: Progress | None
+    directory: Location,
+    plan: SavePlan,
+    names: list[str],
+    threads: int,
+    progress: Progress | None,
+    metadata: Mapping[str, str] | None,
 ) -> list[WrittenShard]:
     """Write this process's shards while its hosts write theirs."""
     unused = iter(names)
@@ -88,7 +94,7 @@ def _write_shares(
 
     def write_share(host: Host | None) -> list[WrittenShard]:
         if host is None:
-            return write_shards(directory, shares[host], threads, meter)
+            return write_shards(directory, shares[host], threads, meter, metadata)
         report = write_on_host(host, directory, shares[host], plan.hosted)
         meter.advance(size_of(shares[host]))
         return from_report(report, plan.specs)
@@ -98,7 +104,12 @@ def _write_shares(
     return [shard for part in parts for shard in part]
 
 
-def _index_of(transaction: Transaction, plan: SavePlan, written: Sequence[WrittenShard]) -> bytes:
+def _index_of(
+    transaction: Transaction,
+    plan: SavePlan,
+    written: Sequence[WrittenShard],
+    metadata: Mapping[str, str] | None,
+) -> bytes:
     """Return the index, having seen that every tensor is whole and every shard is in place."""
     sizes: dict[int, int] = {}
     for _, pieces, _ in written:
@@ -110,7 +121,13 @@ def _index_of(transaction: Transaction, plan: SavePlan, written: Sequence[Writte
             transaction.directory.uri,
         )
     data = index.encode(
-        transaction.save_id, plan.tree, plan.specs, written, plan.split_names, transaction.stamp
+        transaction.save_id,
+        plan.tree,
+        plan.specs,
+        written,
+        plan.split_names,
+        transaction.stamp,
+        metadata,
     )
     transaction.check([shard for shard, _, _ in written])
     return data

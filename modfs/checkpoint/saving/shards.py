@@ -20,7 +20,7 @@ from modfs.checkpoint.format.tensors import (
     make_spec,
     stream,
 )
-from modfs.dtypes import CODES, DTYPES
+from modfs.dtypes import CODES, DTYPES, FLOAT4_PAIRS, LOOSE_4_BITS
 from modfs.errors import InvalidArgument
 from modfs.files.location import Location
 from modfs.files.progress import Meter
@@ -69,7 +69,11 @@ def size_of(share: Share) -> int:
 
 
 def write_shards(
-    directory: Location, share: Share, threads: int, meter: Meter
+    directory: Location,
+    share: Share,
+    threads: int,
+    meter: Meter,
+    metadata: Mapping[str, str] | None = None,
 ) -> list[WrittenShard]:
     """Write files durably and side by side. The first failure stops the others."""
     failed = threading.Event()
@@ -81,7 +85,9 @@ def write_shards(
 
     def write(name: str) -> WrittenShard | None:
         try:
-            return write_shard(directory.child(name), share[name], advance)
+            return write_shard(
+                directory.child(name), share[name], advance, metadata=for_torch(metadata)
+            )
         except _Abandoned:
             return None
         except BaseException:
@@ -96,8 +102,9 @@ def write_shard(
     pieces: Sequence[OutgoingPiece],
     advance: Callable[[int], None],
     mode: WriteMode = WriteMode.REPLACE,
+    metadata: Mapping[str, str] | None = None,
 ) -> WrittenShard:
-    header = _header(pieces)
+    header = _header(pieces, metadata or for_torch(None))
     size = len(header) + sum(piece.spec.nbytes for piece in pieces)
     digests, pending = bytearray(), bytearray()
     with location.open_write(mode, durable=True, size_hint=size) as file:
@@ -158,9 +165,13 @@ def _cut(runs: Iterable[bytes | memoryview], size: int) -> Iterator[bytes | memo
             yield from (run[start : start + size] for start in range(0, len(run), size))
 
 
-def _header(pieces: Sequence[OutgoingPiece]) -> bytes:
-    # Some versions of transformers refuse a file that does not name a framework of theirs.
-    fields = ['"__metadata__":{"format":"pt"}']
+def for_torch(metadata: Mapping[str, str] | None) -> dict[str, str]:
+    """Some versions of transformers refuse a file that does not name a framework of theirs."""
+    return {**(metadata or {}), "format": "pt"}
+
+
+def _header(pieces: Sequence[OutgoingPiece], metadata: Mapping[str, str]) -> bytes:
+    fields = [f'"__metadata__":{json.dumps(dict(metadata), separators=(",", ":"))}']
     types = {spec: _type_fields(spec) for spec in {piece.spec for piece in pieces}}
     quote = json.encoder.encode_basestring_ascii
     start = 0
@@ -179,7 +190,11 @@ def _header(pieces: Sequence[OutgoingPiece]) -> bytes:
 
 
 def _type_fields(spec: StoredSpec) -> str:
-    dtype, shape = spec.dtype, spec.shape
-    if dtype == "complex128":
-        dtype, shape = "float64", (*shape, 2)
-    return f'"dtype":"{CODES[dtype]}","shape":[{",".join(map(str, shape))}]'
+    code, shape = CODES.get(spec.dtype), spec.shape
+    if spec.dtype == "complex128":
+        code, shape = "F64", (*shape, 2)
+    elif spec.dtype == FLOAT4_PAIRS:
+        code, shape = "F4", (*shape[:-1], 2 * (shape[-1] if shape else 1))
+    elif spec.dtype in LOOSE_4_BITS:
+        code = "U8"
+    return f'"dtype":"{code}","shape":[{",".join(map(str, shape))}]'

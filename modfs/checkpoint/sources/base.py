@@ -31,9 +31,16 @@ class Source(ABC):
     """What the format gives no means to verify."""
     skipped: Mapping[str, str] = {}
     """The entries that are left out of the skeleton, and what each is."""
+    metadata: Mapping[str, str] = {}
+    """What safetensors calls `__metadata__`."""
+    disputed: Sequence[str] = ()
+    """The keys of `metadata` on which shards disagree. The first shard's value stands."""
     files: dict[str, int]
     tensors: list[StoredTensor]
     skeleton: Any
+
+    def require(self, keys: Sequence[str] | None) -> None:  # noqa: B027
+        """Refuse a request, for these names or for all, that only skipped tensors could meet."""
 
     @abstractmethod
     def prepare(self, tensors: Sequence[StoredTensor]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import TypeVar
 
@@ -35,9 +35,17 @@ _LISTING = re.compile(r".*\.(safetensors|bin|msgpack|h5)(\.[^.]+)?\.index(\.[^.]
 
 
 def with_source(
-    location: Location, use: Callable[[Source], _T], *, verify: bool = True, warns: bool = True
+    location: Location,
+    use: Callable[[Source], _T],
+    *,
+    verify: bool = True,
+    warns: bool = True,
+    keys: Sequence[str] | None = None,
 ) -> _T:
-    """Open a checkpoint and call `use`; and again, if an overwrite took the shards meanwhile."""
+    """Open a checkpoint and call `use`; and again, if an overwrite took the shards meanwhile.
+
+    With `warns`, a warning names the entries that are skipped: all, or those under `keys`.
+    """
     root = _find_root(location)
     for _ in range(_MAX_ATTEMPTS):
         try:
@@ -47,15 +55,23 @@ def with_source(
                 check_tensor_count(len(source.tensors), location.uri)
                 if layouts.is_partial(root.name) and len(source.files) == 1:
                     warn(f"{root.file.uri}: this is one shard of several, and not the whole model")
-                if warns and source.skipped:
-                    listed = abridge([f"{name} ({what})" for name, what in source.skipped.items()])
-                    warn(f"{location.uri}: skipped {listed}")
+                if warns:
+                    _report_skipped(source, keys, location)
                 return use(source)
         except (DataLoss, Changed):
             previous, root = root, _find_root(location)
             if root.data == previous.data:
                 raise
     raise Changed(f"it was overwritten during each of {_MAX_ATTEMPTS} reads", location.uri)
+
+
+def _report_skipped(source: Source, keys: Sequence[str] | None, location: Location) -> None:
+    source.require(keys)
+    wanted = ("",) if keys is None else tuple(f"{key}/" for key in keys)
+    if lost := [
+        f"{n} ({what})" for n, what in source.skipped.items() if f"{n}/".startswith(wanted)
+    ]:
+        warn(f"{location.uri}: skipped {abridge(lost)}")
 
 
 def _open_safetensors(root: Root, verify: bool) -> Source:

@@ -12,4 +12,5 @@ class NativeSource(ShardedSource):
     def __init__(self, directory: Location, index: Index, verify: bool) -> None:
         self.format = f"modfs {index.format}"
         self.save_id, shards, tensors, self.skeleton = index.contents()
+        self.metadata = index.metadata
         super().__init__(ShardFiles(directory), shards, tensors, verify)

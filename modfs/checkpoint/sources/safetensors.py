@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import json
+import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from modfs import uri as uris
 from modfs.abi import RandomAccessFile
 from modfs.checkpoint.format import diagnosis
 from modfs.checkpoint.format.index import Shard
 from modfs.checkpoint.format.limits import MAX_HEADER_SIZE, check_tensor_count
-from modfs.checkpoint.format.names import RESERVED
-from modfs.checkpoint.format.tensors import Piece, StoredTensor, make_shape, make_spec
+from modfs.checkpoint.format.names import RESERVED, abridge
+from modfs.checkpoint.format.tensors import Piece, StoredSpec, StoredTensor, make_shape, make_spec
 from modfs.checkpoint.sources.shard_files import ShardFiles, read_range
 from modfs.checkpoint.sources.sharded import ShardedSource
 from modfs.checkpoint.sources.unreadable import refuse_if_known
-from modfs.dtypes import CODES
+from modfs.dtypes import CODES, FLOAT4_PAIRS, can_pack
 from modfs.errors import DataLoss, InvalidArgument, Unimplemented
 from modfs.files.location import Location
 from modfs.files.tuning import threads_for
@@ -24,6 +25,13 @@ from modfs.threads import map_in_threads
 
 _DTYPES = {code: name for name, code in CODES.items()}
 _TORCH_SAVE_SIGNS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
+
+
+class _Header(NamedTuple):
+    shard: Shard
+    tensors: list[StoredTensor]
+    skipped: dict[str, str]
+    metadata: dict[str, str]
 
 
 class SafetensorsSource(ShardedSource):
@@ -35,7 +43,7 @@ class SafetensorsSource(ShardedSource):
     ) -> None:
         files = ShardFiles(directory)
 
-        def read_header(number: int) -> tuple[Shard, list[StoredTensor]]:
+        def read_header(number: int) -> _Header:
             with files.open(names[number]) as file:
                 return _read_header(file, number, names[number], directory.child(names[number]).uri)
 
@@ -43,18 +51,33 @@ class SafetensorsSource(ShardedSource):
             headers = map_in_threads(read_header, range(len(names)), threads_for(directory))
             found = {
                 tensor.name: tensor
-                for shard, tensors in headers
+                for shard, tensors, _, _ in headers
                 for tensor in tensors
                 if weight_map.get(tensor.name, shard.name) == shard.name
             }
+            self.skipped = {
+                key: what
+                for shard, _, skipped, _ in headers
+                for key, what in skipped.items()
+                if weight_map.get(key, shard.name) == shard.name
+            }
             for key, name in weight_map.items():
-                if key not in found:
+                if key not in found and key not in self.skipped:
                     raise files.damage(name, f"the file lacks {key!r}, which the index puts there")
         except BaseException:
             files.close()
             raise
         self.skeleton = found
-        super().__init__(files, [shard for shard, _ in headers], list(found.values()), verify)
+        self.metadata = {}
+        items = dict.fromkeys(item for header in headers for item in header.metadata.items())
+        self.disputed = [key for key, text in items if self.metadata.setdefault(key, text) != text]
+        self._uri = directory.uri if weight_map else directory.child(names[0]).uri
+        super().__init__(files, [header.shard for header in headers], list(found.values()), verify)
+
+    def require(self, keys: Sequence[str] | None) -> None:
+        asked = keys if keys is not None else [] if self.tensors else self.skipped
+        if blocked := [f"{key!r} ({self.skipped[key]})" for key in asked if key in self.skipped]:
+            raise Unimplemented(f"modfs cannot read {abridge(blocked)}", self._uri)
 
 
 def shard_names(weight_map: Mapping[str, Any], uri: str) -> list[str]:
@@ -65,9 +88,7 @@ def shard_names(weight_map: Mapping[str, Any], uri: str) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
-def _read_header(
-    file: RandomAccessFile, number: int, name: str, uri: str
-) -> tuple[Shard, list[StoredTensor]]:
+def _read_header(file: RandomAccessFile, number: int, name: str, uri: str) -> _Header:
     prefix = read_range(file, 0, diagnosis.PREFIX_SIZE)
     length = int.from_bytes(prefix[:8], "little")
     if length > MAX_HEADER_SIZE and prefix[8:10] == b'{"':
@@ -89,34 +110,50 @@ def _read_header(
 
     try:
         header = json.loads(read_range(file, 8, length), object_pairs_hook=_without_repeats)
-        header.pop(RESERVED, None)
+        metadata = _metadata(header.pop(RESERVED, None))
         check_tensor_count(len(header), uri)
-        tensors = [_tensor(key, entry, number, header_size) for key, entry in header.items()]
-        tensors.sort(key=lambda tensor: tensor.pieces[0][1:3])
-        size = header_size
-        for tensor in tensors:
-            if tensor.pieces[0].start != size:
-                raise ValueError(f"{tensor.name!r} overlaps another tensor or follows a gap")
-            size += tensor.spec.nbytes
-    except Unimplemented as error:
-        error.uri = uri
-        raise
+        tensors, skipped, size = [], {}, header_size
+        ranges = [(make_shape(entry["data_offsets"]), key) for key, entry in header.items()]
+        for (start, stop), key in sorted(ranges, key=operator.itemgetter(0)):
+            spec = _spec(header[key]["dtype"], header[key]["shape"])
+            if isinstance(spec, str):
+                skipped[key] = spec
+            elif stop - start != spec.nbytes:
+                raise ValueError(
+                    f"{key!r} has {stop - start} bytes, and its shape needs {spec.nbytes}"
+                )
+            else:
+                piece = Piece(number, size, spec.nbytes, None, None)
+                tensors.append(StoredTensor(key, spec, (piece,)))
+            if header_size + start != size or stop < start:
+                raise ValueError(f"{key!r} overlaps another tensor or follows a gap")
+            size += stop - start
     except RecursionError:
         raise DataLoss("the header is nested too deep", uri) from None
     except (LookupError, TypeError, ValueError) as error:
         reason = str(error) if isinstance(error, ValueError) else f"{error!r:.120}"
         raise DataLoss(f"the header is malformed: {reason}", uri) from error
-    return Shard(name, size, header_size, None), tensors
+    return _Header(Shard(name, size, header_size, None), tensors, skipped, metadata)
 
 
-def _tensor(key: str, entry: dict[str, Any], shard: int, header_size: int) -> StoredTensor:
-    if entry["dtype"] not in _DTYPES:
-        raise Unimplemented(f"{key!r} has the unsupported dtype {entry['dtype']!r:.40}")
-    spec = make_spec("numpy", _DTYPES[entry["dtype"]], entry["shape"])
-    start, stop = make_shape(entry["data_offsets"])
-    if stop - start != spec.nbytes:
-        raise ValueError(f"{key!r} has {stop - start} bytes, and its shape needs {spec.nbytes}")
-    return StoredTensor(key, spec, (Piece(shard, header_size + start, spec.nbytes, None, None),))
+def _spec(code: Any, shape: Any) -> StoredSpec | str:
+    """Return a tensor's spec, or else what it is."""
+    if code in _DTYPES:
+        return make_spec("numpy", _DTYPES[code], shape)
+    if not isinstance(code, str):
+        raise ValueError(f"{code!r:.40} is not a dtype")
+    sizes = make_shape(shape)
+    if code != "F4":
+        return f"a tensor of the unsupported dtype {code!r:.40}"
+    if not can_pack(sizes):
+        return "an F4 tensor whose rows end inside a byte"
+    return make_spec("numpy", FLOAT4_PAIRS, (*sizes[:-1], sizes[-1] // 2))
+
+
+def _metadata(found: Any) -> dict[str, str]:
+    """The format allows only strings. Some writers put any JSON there, which is kept as text."""
+    items = found.items() if isinstance(found, dict) else [(RESERVED, found)] if found else []
+    return {key: value if isinstance(value, str) else json.dumps(value) for key, value in items}
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

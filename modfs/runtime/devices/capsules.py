@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from modfs.dtypes import DTYPES
+from modfs.dtypes import RUNTIME_DTYPES
 from modfs.errors import InvalidArgument
 from modfs.runtime.specs import Array, DType
 
@@ -40,7 +40,7 @@ _CODES = {
 }
 _CODE_OF = {
     dtype: _CODES[dtype.name if dtype.name in _CODES else dtype.name.rstrip("0123456789")]
-    for dtype in DTYPES.values()
+    for dtype in RUNTIME_DTYPES.values()
 }
 _DTYPE_OF = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODE_OF.items()}
 

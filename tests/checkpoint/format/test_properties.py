@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import modfs
 from modfs import checkpoint
-from modfs.dtypes import DTYPES
+from modfs.dtypes import RUNTIME_DTYPES
 from modfs.errors import DataLoss, InvalidArgument, NotFound, Unimplemented
 from tests.checkpoint.support import INDEX, assert_same, flip, random_array, rewrite_index, shards
 
@@ -38,10 +38,12 @@ arrays = st.builds(
     lambda layout, shape, dtype, seed: layout(random_array(shape, dtype, seed)),
     layouts,
     st.lists(st.integers(0, 4), max_size=3).map(tuple),
-    st.sampled_from(list(DTYPES.values())),
+    st.sampled_from(list(RUNTIME_DTYPES.values())),
     st.integers(0, 9),
 )
-numpy_scalars = st.sampled_from(list(DTYPES.values())).map(lambda it: random_array((), it)[()])
+numpy_scalars = st.sampled_from(list(RUNTIME_DTYPES.values())).map(
+    lambda it: random_array((), it)[()]
+)
 plain = st.none() | st.booleans() | st.integers() | st.floats() | texts | st.binary(max_size=4)
 zones = st.none() | st.timezones()
 hashables = plain | st.dates() | st.timedeltas() | st.builds(pathlib.Path, texts)

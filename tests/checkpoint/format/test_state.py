@@ -12,15 +12,17 @@ from hypothesis.extra import numpy as hnp
 
 import modfs
 from modfs import checkpoint
-from modfs.dtypes import DTYPES
+from modfs.dtypes import RUNTIME_DTYPES
 from modfs.errors import InvalidArgument, Unimplemented
 from tests.checkpoint.support import assert_same, random_array, rewrite_index, round_trip
 
 
 def test_every_dtype_comes_back_bit_for_bit(root, small_shards):
     shapes = [(), (0,), (3, 0, 2), (3, 5)]
-    state = {name: [random_array(shape, dt) for shape in shapes] for name, dt in DTYPES.items()}
-    state["scalars"] = [random_array((), dtype)[()] for dtype in DTYPES.values()]
+    state = {
+        name: [random_array(shape, dt) for shape in shapes] for name, dt in RUNTIME_DTYPES.items()
+    }
+    state["scalars"] = [random_array((), dtype)[()] for dtype in RUNTIME_DTYPES.values()]
     assert_same(round_trip(root, state), state)
 
 

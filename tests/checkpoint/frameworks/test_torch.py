@@ -5,7 +5,7 @@ import transformers
 
 import modfs
 from modfs import checkpoint
-from modfs.dtypes import DTYPES
+from modfs.dtypes import RUNTIME_DTYPES
 from modfs.errors import InvalidArgument
 from tests.checkpoint.support import assert_same, random_array, round_trip
 
@@ -14,9 +14,9 @@ def bits(tensor):
     return tensor.reshape(-1).view(torch.uint8).numpy().tobytes()
 
 
-@pytest.mark.parametrize("name", DTYPES)
+@pytest.mark.parametrize("name", RUNTIME_DTYPES)
 def test_a_dtype_means_the_same_bits_in_both_frameworks(memory_root, name):
-    arrays = [random_array(shape, DTYPES[name]) for shape in [(3, 4), (), (0, 2)]]
+    arrays = [random_array(shape, RUNTIME_DTYPES[name]) for shape in [(3, 4), (), (0, 2)]]
     tensors = round_trip(memory_root, arrays, framework="torch")
     assert {tensor.dtype for tensor in tensors} == {getattr(torch, name)}
     assert bits(tensors[0]) == arrays[0].tobytes()

@@ -146,7 +146,10 @@ def entry(shape, start, stop, dtype="U8"):
         ({"a": entry([4], 0, 4), "b": entry([4], 0, 4)}, DataLoss, "overlaps"),
         ({"a": entry([2], 0, 2)}, DataLoss, "should have only"),
         ({"a": 1}, DataLoss, "malformed"),
-        ({"a": entry([8], 0, 4, "F4")}, Unimplemented, "F4"),
+        ({"a": entry([16], 0, 4, "F2")}, Unimplemented, "F2"),
+        ({"a": entry([6], 0, 4, "F4")}, DataLoss, "its shape needs"),
+        ({"a": entry([4], 0, 4, 7)}, DataLoss, "not a dtype"),
+        ({"a": entry([4], 0, 6, "F2"), "b": entry([4], 6, 4, "F2")}, DataLoss, "overlaps"),
     ],
 )
 def test_a_header_is_checked_before_memory_is_taken(tmp_path, header, error, message):
@@ -168,3 +171,17 @@ def test_a_place_without_a_checkpoint_says_what_is_there(root):
     modfs.remove(f"{root}/{INDEX}")
     with pytest.raises(NotFound, match="partial download"):
         checkpoint.load(root)
+
+
+def test_an_unknown_dtype_blocks_only_its_own_tensors(tmp_path):
+    header = {"six": entry([4], 0, 3, "F6_E2M3"), "odd": entry([2, 1], 3, 4, "F4")}
+    text = json.dumps(header | {"w": entry([2], 4, 6)}).encode()
+    data = len(text).to_bytes(8, "little") + text + bytes(range(6))
+    assert len(safetensors.deserialize(data)) == 3
+    (tmp_path / "model.safetensors").write_bytes(data)
+    assert checkpoint.load(tmp_path, keys="w")["w"].tolist() == [4, 5]
+    assert list(checkpoint.inspect(tmp_path).skipped) == ["six", "odd"]
+    with pytest.warns(RuntimeWarning, match="skipped six .*F6_E2M3.*, odd"):
+        assert list(checkpoint.load(tmp_path)) == ["w"]
+    with pytest.raises(Unimplemented, match="F6_E2M3"):
+        checkpoint.load(tmp_path, keys=["w", "six"])

@@ -9,7 +9,7 @@ import numpy as np
 
 from modfs.checkpoint.format.tensors import JAX_KEY_PREFIX, Shape
 from modfs.checkpoint.protocols.kinds import ArrayKind
-from modfs.dtypes import Array, dtype_name
+from modfs.dtypes import Array, dtype_name, unpacked
 from modfs.errors import InvalidArgument
 
 
@@ -35,6 +35,7 @@ class JaxKind(ArrayKind):
         return np.asarray(array)
 
     def from_numpy(self, array: Array, device: Any) -> jax.Array:
+        array = unpacked(array)
         if (narrowed := jax.dtypes.canonicalize_dtype(array.dtype)) != array.dtype:
             raise InvalidArgument(
                 f"JAX would turn {array.dtype} into {narrowed}; "

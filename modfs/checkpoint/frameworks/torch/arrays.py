@@ -11,7 +11,7 @@ import torch
 from modfs.checkpoint.format.tensors import Shape
 from modfs.checkpoint.frameworks.numpy import is_broadcast
 from modfs.checkpoint.protocols.kinds import ArrayKind
-from modfs.dtypes import DTYPES, Array, dtype_name
+from modfs.dtypes import DTYPES, FLOAT4, FLOAT4_PAIRS, Array, can_pack, dtype_name, pack
 from modfs.errors import InvalidArgument
 
 _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
@@ -19,7 +19,7 @@ _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
 _CARRIERS = {
     name: "int16" if name == "bfloat16" else "uint8"
     for name in DTYPES
-    if name.startswith(("bfloat", "float8"))
+    if name.startswith(("bfloat", "float8", "float4", "int4", "uint4"))
 }
 
 
@@ -55,6 +55,11 @@ class TorchKind(ArrayKind):
 
     def from_numpy(self, array: Array, device: Any) -> torch.Tensor:
         name = dtype_name(array.dtype)
+        if name == FLOAT4:
+            if not can_pack(array.shape):
+                shape = list(array.shape)
+                raise InvalidArgument(f"PyTorch holds {name} in pairs, which {shape} does not make")
+            array, name = pack(array), FLOAT4_PAIRS
         if name in _CARRIERS:
             tensor = torch.from_numpy(array.view(_CARRIERS[name])).view(getattr(torch, name))
         else:
