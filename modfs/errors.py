@@ -11,6 +11,8 @@ import io
 import os
 from typing import Any, ClassVar
 
+from modfs.redaction import redact_text, redact_uri
+
 __all__ = [
     "AlreadyExists",
     "Changed",
@@ -53,6 +55,7 @@ class Error(Exception):
     """The base of every modfs error. It pickles whole.
 
     Its class has a `code`. It also has the `errno`, `strerror` and `filename` of an `OSError`.
+    None of them holds the password of a URI, or the query of a web address.
 
     Args:
         message: What failed, and why.
@@ -63,11 +66,13 @@ class Error(Exception):
     _default_errno: ClassVar[int] = _errno.EIO
 
     def __init__(self, message: str, uri: str | None = None) -> None:
+        message = redact_text(message) if isinstance(message, str) else message
         super().__init__(message)
         self.message = message
         self.errno: int | None = self._default_errno
         self.strerror: str | None = message
-        self.filename: Any = uri
+        self.filename: Any
+        self.uri = uri
 
     @property
     def uri(self) -> str | None:
@@ -77,7 +82,7 @@ class Error(Exception):
 
     @uri.setter
     def uri(self, uri: str | None) -> None:
-        self.filename = uri
+        self.filename = redact_uri(uri) if isinstance(uri, str) else uri
 
     def __str__(self) -> str:
         return f"{self.uri}: {self.message}" if self.uri else self.message

@@ -6,13 +6,15 @@ An adapter offers modfs's stores to another library, or runs work for modfs in o
 from __future__ import annotations
 
 import os
+from functools import partial
 from typing import Any
 
 from modfs import uri as uris
 from modfs.abi import Entry, RandomAccessFile
 from modfs.errors import InvalidArgument
 from modfs.files import mounts
-from modfs.files.location import BoundURI, locate
+from modfs.files.location import locate
+from modfs.files.scopes import BoundURI, PrivateMounts
 from modfs.files.travel import Setup
 from modfs.registry import options as registered_options
 from modfs.registry import plugins
@@ -33,7 +35,7 @@ class Scope:
 
     def __init__(self) -> None:
         self._options: dict[tuple[str, str], dict[str, Any]] = {}
-        self._mounts: dict[tuple[str, str], tuple[dict[str, Any], mounts.Mount]] = {}
+        self._mounts = PrivateMounts()
 
     def configure(self, uri: str, /, **options: Any) -> None:
         """Set options as `modfs.configure` does, for this scope alone.
@@ -63,20 +65,7 @@ class Scope:
         Raises:
             InvalidArgument: `uri` is neither a string nor a path.
         """
-        return BoundURI(uris.as_text(uri), self._mount_for)
-
-    def _mount_for(self, scheme: str, authority: str, uri: str) -> mounts.Mount:
-        def in_force(table: dict[tuple[str, str], dict[str, Any]]) -> dict[str, Any]:
-            return table.get((scheme, ""), {}) | table.get((scheme, authority), {})
-
-        if not (own := in_force(self._options)):
-            return mounts.mount_for(scheme, authority, uri)
-        values = in_force(registered_options.configured) | own
-        started_with, mount = self._mounts.get((scheme, authority), (None, None))
-        if mount is None or mount.inherited or started_with != values:
-            mount = mounts.start(scheme, authority, values | {"stat_cache_max_age": 0})
-            self._mounts[scheme, authority] = values, mount
-        return mount
+        return BoundURI(uris.as_text(uri), partial(self._mounts.find, self._options))
 
 
 def configured(scheme: str) -> dict[str, dict[str, Any]]:

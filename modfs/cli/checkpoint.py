@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from modfs.cli.common import URI, Command, format_size, printable, progress_bar
+from modfs.redaction import redact_uri
 
 if TYPE_CHECKING:
     from modfs.checkpoint import Summary
@@ -109,7 +110,7 @@ def verify(uri: str) -> None:
     with progress_bar("Verifying") as progress:
         result = modfs.checkpoint.verify(uri, progress=progress)
     verdict = f"complete; not checked: {result.unchecked}" if result.unchecked else "intact"
-    click.echo(f"{printable(uri)}: {_amount(result.tensors, result.nbytes)}, {verdict}")
+    click.echo(f"{printable(redact_uri(uri))}: {_amount(result.tensors, result.nbytes)}, {verdict}")
 
 
 @checkpoint.command(cls=Command)
@@ -131,7 +132,7 @@ def gc(uri: str, dry_run: bool, min_age: str) -> None:
         raise click.BadParameter(f"{min_age!r} is not an age such as 30m", param_hint="--min-age")
     names = modfs.checkpoint.gc(uri, min_age=float(age[1]) * _SECONDS[age[2]], dry_run=dry_run)
     outcome = f"{'would delete' if dry_run else 'deleted'} {_count(len(names), 'file')}"
-    click.echo("\n".join([*map(printable, names), f"{printable(uri)}: {outcome}"]))
+    click.echo("\n".join([*map(printable, names), f"{printable(redact_uri(uri))}: {outcome}"]))
 
 
 def _amount(tensors: int, nbytes: int) -> str:

@@ -16,6 +16,7 @@ from modfs.cli import signals
 from modfs.errors import InvalidArgument
 from modfs.files.location import locate
 from modfs.files.progress import Progress
+from modfs.redaction import redact_text
 from modfs.registry.options import known_options
 
 if TYPE_CHECKING:
@@ -127,7 +128,7 @@ def progress_bar(description: str, *, hidden: bool = False) -> Iterator[Progress
 
 def complain(message: str) -> None:
     """Write one line to standard error, above any progress bar."""
-    sys.stderr.write(f"modfs: {printable(message)}\n")
+    sys.stderr.write(f"modfs: {printable(redact_text(message))}\n")
 
 
 def printable(text: str) -> str:

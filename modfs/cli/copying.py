@@ -161,7 +161,8 @@ def _assign_targets(
             elif name in (".", "..") and len(sources) > 1:
                 raise InvalidArgument("'.' or '..' must be the only source", source.uri)
             else:
-                name = name or source.mount.key[1]  # A bucket goes by its name.
+                bucket = uris.split(source.uri)[0].partition("://")[2]
+                name = name or bucket
                 target = destination.child(name) if uris.is_name(name) else destination
             by_target[target.path].append(_Transfer(source, stat, target))
     return [one for rivals in by_target.values() for one in _uncontested(rivals, failures)]
@@ -258,7 +259,7 @@ def _run(verb: _Verb, transfers: list[_Transfer], several: bool, failures: Failu
         source, stat, target = transfer
         call, size = (verb.tree, 0) if stat.is_dir else (verb.file, stat.size)
         with failures.reported():
-            call(source.uri, target.uri, progress=progress.part(size))
+            call(source.address, target.address, progress=progress.part(size))
 
     with progress_bar(verb.description) as report:
         progress = _TotalProgress(report, sum(file.stat.size for file in files))

@@ -172,7 +172,7 @@ def _entries(top: Location, recursive: bool, with_stats: bool, failures: Failure
 def _stat_of(top: Location, entry: Entry) -> FileStat | None:
     if entry.is_dir and top.has(Capability.IMPLICIT_DIRECTORIES):
         return FileStat(0, 0, is_dir=True)  # Not worth a request each.
-    return locate(uris.join(top.uri, entry.name)).stat_if_any()
+    return locate(uris.join(top.given, entry.name)).stat_if_any()
 
 
 def _descend(top: Location, failures: Failures) -> Iterator[Entry]:

@@ -84,6 +84,8 @@ def expand(
 def _split_pattern(word: str) -> tuple[str, str]:
     """Cut a word before its first level that has a wildcard and is not the name of anything."""
     origin, path = uris.split(word)
+    if uris.cut_query(word)[1]:  # A web server lists nothing, so this is no wildcard.
+        return word, ""
     for level in re.finditer("[^/]+", path):
         if _WILDCARD.search(level[0]) and not _is_taken(locate(origin + path[: level.end()])):
             return origin + path[: level.start()], path[level.start() :]
@@ -118,7 +120,7 @@ def ancestors(uri: str) -> Iterator[str]:
 
 def last_name(uri: str) -> str:
     """Return the last name as it is spelt, which may be `.` or `..`, and is empty for a root."""
-    return uris.split(uri)[1].rstrip("/").rpartition("/")[2]
+    return uris.split(uris.expand_home(uri))[1].rstrip("/").rpartition("/")[2]
 
 
 def is_root(location: Location) -> bool:
@@ -137,4 +139,4 @@ def is_root(location: Location) -> bool:
 
 
 def root_of(location: Location) -> Location:
-    return Location(location.mount, "/", uris.split(location.uri)[0] + "/")
+    return Location(location.mount, "/", uris.split(location.given)[0] + "/")

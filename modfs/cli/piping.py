@@ -26,7 +26,7 @@ def send_to_stdout(words: Iterable[str], no_glob: bool) -> None:
         for operand in expand([word], no_glob, failures):
             with failures.reported():
                 _refuse_own_output(operand.location)
-                with modfs.open(operand.location.uri, "rb") as file:
+                with modfs.open(operand.location.address, "rb") as file:
                     _send(file)
     failures.exit()
 

@@ -9,8 +9,9 @@ from modfs import uri as uris
 from modfs.abi import Capability, Entry, FileStat
 from modfs.errors import Error, NotADirectory, NotFound
 from modfs.files.content import prepare_write
-from modfs.files.location import BoundURI, Location, locate
+from modfs.files.location import Location, locate
 from modfs.files.mounts import mounts
+from modfs.files.scopes import BoundURI
 from modfs.uri import URILike
 
 _LOCAL = uris.LOCAL_SCHEME, ""
@@ -129,7 +130,7 @@ def walk(uri: URILike) -> Iterator[tuple[str, list[str], list[str]]]:
         directories = sorted(entry.name for entry in entries if entry.is_dir)
         files = sorted(entry.name for entry in entries if not entry.is_dir)
         links = {entry.name for entry in entries if entry.is_link}
-        yield (uris.join(top.uri, relative) if relative else top.uri), directories, files
+        yield (uris.join(top.given, relative) if relative else top.given), directories, files
         pending += [uris.join(relative, name) for name in directories[::-1] if name not in links]
 
 

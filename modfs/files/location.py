@@ -6,9 +6,10 @@ caller's spelling, and keeps the stat cache true. None of them answers from that
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from modfs import uri as uris
 from modfs.abi import (
@@ -32,32 +33,22 @@ from modfs.errors import (
     Unimplemented,
 )
 from modfs.files.mounts import Mount, inherited, mount_for, mounts
+from modfs.files.scopes import BoundURI, FindMount, bind
+from modfs.redaction import redact_uri
+from modfs.registry.plugins import is_scheme
 from modfs.registry.revisions import is_revised
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-_FindMount = Callable[[str, str, str], Mount]
-
-
-class BoundURI(NamedTuple):
-    """A URI that brings its own way to find its filesystem, in place of `mount_for`."""
-
-    text: str
-    find_mount: _FindMount
-
-    def __str__(self) -> str:
-        return self.text
-
-    def __fspath__(self) -> str:
-        raise InvalidArgument("this call would lose the options of the URI's scope", self.text)
 
 
 def locate(uri: uris.URILike) -> Location:
     """Resolve a URI, loading its scheme's plugin if this is its first use."""
-    if type(uri) is BoundURI:
-        text, find_mount = uri
+    find_mount: FindMount
+    if type(uri) is str:
+        text, find_mount = uri, mount_for
     else:
-        text, find_mount = uri if type(uri) is str else uris.as_text(uri), mount_for
+        text, find_mount = uri if type(uri) is BoundURI else bind(uri)
     scheme, authority, path = uris.parse(text)
     return Location(find_mount(scheme, authority, text), path, text, find_mount)
 
@@ -65,15 +56,18 @@ def locate(uri: uris.URILike) -> Location:
 class Location:
     """A clean path in a mounted filesystem, and the URI by which the caller knows it."""
 
-    __slots__ = ("_find_mount", "fs", "mount", "path", "uri")
+    __slots__ = ("_find_mount", "fs", "given", "mount", "path", "uri")
 
     def __init__(
-        self, mount: Mount, path: str, uri: str, find_mount: _FindMount = mount_for
+        self, mount: Mount, path: str, uri: str, find_mount: FindMount = mount_for
     ) -> None:
         self._find_mount = find_mount
         self.mount = mount
         self.fs = mount.fs
-        self.uri = uri
+        self.given = uri
+        has_secret = ("?" in uri or "@" in uri) and (self.is_web or "@" in mount.key[1])
+        self.uri = redact_uri(uri) if has_secret else uri
+        """For showing: `given`, without a password or a web address's query."""
         self.path = path
         try:  # As `call` does. Every path comes this way, so the frame is worth saving.
             self.path = self.fs.normalize(path)
@@ -86,22 +80,46 @@ class Location:
     def __repr__(self) -> str:
         return f"Location({self.uri!r})"
 
+    @property
+    def is_web(self) -> bool:
+        return self.mount.key[0] in uris.WEB_SCHEMES
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether another process, with this one's options, would find the same files here."""
+        return self.has(Capability.CROSS_PROCESS) and self._find_mount is mount_for
+
+    @property
+    def address(self) -> uris.URILike:
+        """What `locate` takes to come here again, with the same secrets and options."""
+        is_plain = self._find_mount is mount_for
+        return self.given if is_plain else BoundURI(self.given, self._find_mount)
+
     def child(self, name: str) -> Location:
-        path, uri = uris.join(self.path, name), uris.join(self.uri, name)
+        if self.is_web:
+            return self._at(uris.join(self.given, name.replace("?", "%3F")))
+        path, uri = uris.join(self.path, name), uris.join(self.given, name)
         return Location(self.mount, path, uri, self._find_mount)
 
     @property
     def parent(self) -> Location:
-        return Location(self.mount, uris.parent(self.path), uris.parent(self.uri), self._find_mount)
+        uri = uris.parent(self.given)
+        if self.is_web:
+            return self._at(uri)
+        return Location(self.mount, uris.parent(self.path), uri, self._find_mount)
+
+    def _at(self, uri: str) -> Location:
+        return Location(self.mount, uris.parse(uri)[2], uri, self._find_mount)
 
     @property
     def name(self) -> str:
-        return self.path.rstrip("/").rpartition("/")[2]
+        path = self.path.partition("?")[0] if self.is_web else self.path
+        return path.rstrip("/").rpartition("/")[2]
 
     def remounted(self) -> Location:
         """Return this place in the current instance of its filesystem, as after a fork."""
         mount = self._find_mount(*self.mount.key, self.uri)
-        return Location(mount, self.path, self.uri, self._find_mount)
+        return Location(mount, self.path, self.given, self._find_mount)
 
     def has(self, capability: Capability) -> bool:
         return capability in self.fs.capabilities
@@ -135,8 +153,10 @@ class Location:
 
     def relabel(self, error: Error) -> None:
         """Make an error that is about this location name it as the caller did."""
-        if error.uri is None or error.uri == self.fs.uri(self.path):
+        if error.uri is None or error.uri == redact_uri(self.fs.uri(self.path)):
             error.uri = self.uri
+        if error.__context__ and redact_uri(self.given) != self.given:
+            error.__cause__ = error.__context__ = None  # Those would show what the error hides.
 
     def wrap_unexpected(self, error: Exception) -> Error:
         """Return the error that stands for an exception which a plugin should not have raised."""
@@ -233,10 +253,30 @@ class Location:
             file.write(memoryview(data))
 
     def create_dir(self) -> None:
+        self.refuse_mangled_uri()
         self.change(self.fs.create_dir, self.path)
 
-    def create_dirs(self, *, durable: bool = False) -> None:
+    def create_dirs(self, *, durable: bool = False, is_copy: bool = False) -> None:
+        """Make this directory and its parents. A copy has its source's name, whatever that is."""
+        if not is_copy:
+            self.refuse_mangled_uri()
         self.change(self.fs.create_dirs, self.path, durable)
+
+    def refuse_mangled_uri(self) -> None:
+        """Refuse to make a local directory such as `gs:`, as a URI that passed for a path asks."""
+        if ":" not in self.path or self.mount.key[0] != uris.LOCAL_SCHEME:
+            return
+        for step in re.finditer(f"(?i)/({uris.SCHEME.pattern}):(?=/|\\Z)", self.path):
+            scheme, rest = step[1], self.path[step.end() :].lstrip("/")
+            is_meant = self.path.endswith("/.", 0, step.start()) and f"{scheme}://" not in self.path
+            directory = Location(self.mount, self.path[: step.end()], self.given)
+            if not is_meant and is_scheme(scheme.lower()) and not directory.stat_if_any():
+                raise InvalidArgument(
+                    f"this would make a local directory named '{scheme}:'; it looks like "
+                    f"{scheme}://{rest} after abspath(), pathlib or a join took it for a path; "
+                    f"pass a URI as it is, or write ./{scheme}: for such a directory",
+                    self.uri,
+                )
 
     def prepare_dir(self, *, durable: bool = False) -> None:
         """Make sure that files can be written in this directory. A flat store needs nothing."""
@@ -258,6 +298,9 @@ class Location:
         self.change(self.fs.delete_dir, self.path)
 
     def delete_tree(self) -> None:
+        # Whoever deletes `~` is after a directory that was made by mistake, and may be too late.
+        if (name := self.given.rstrip("/.")) != uris.expand_home(name) and "/" not in name:
+            raise InvalidArgument("to delete a whole home directory, spell out its path", self.uri)
         self.change(self.fs.delete_tree, self.path)
 
     def sweep(self, min_age: float, *, dry_run: bool = False) -> list[Entry]:

@@ -10,6 +10,7 @@ from types import ModuleType
 
 from modfs.errors import Error, FailedPrecondition, InvalidArgument, NotFound
 from modfs.registry.installed import EntryPoint
+from modfs.uri import expand_home
 
 
 def import_plugin(plugin: str | os.PathLike[str] | ModuleType) -> tuple[ModuleType, str | None]:
@@ -23,7 +24,7 @@ def import_plugin(plugin: str | os.PathLike[str] | ModuleType) -> tuple[ModuleTy
         raise InvalidArgument(f"{plugin!r} is not a module, a module's name or a path")
     text = os.fspath(plugin)
     if isinstance(plugin, os.PathLike) or os.sep in text or text.endswith(".py"):
-        path = os.path.realpath(text)
+        path = os.path.realpath(expand_home(text))
         return _import_path(path), path
     try:
         return importlib.import_module(text), text

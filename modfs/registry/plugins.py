@@ -89,6 +89,14 @@ def owner_of(scheme: str) -> Owner:
     return _fallback_for(scheme)
 
 
+def is_scheme(name: str) -> bool:
+    """Whether a plugin serves this scheme, or would if it were not broken."""
+    try:
+        return name in schemes() or bool(owner_of(name))
+    except Error as error:
+        return not isinstance(error, Unimplemented)
+
+
 def _fallback_for(scheme: str) -> Owner:
     failures = []
     for rivals in entry_points("modfs.fallbacks").values():

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from modfs.abi import Capability
 from modfs.checkpoint.loading.allocation import allocate
 from modfs.checkpoint.loading.batches import BatchedRead
 from modfs.checkpoint.protocols.hosts import Host, PortableLocation
@@ -28,7 +27,7 @@ class HostedRead(NamedTuple):
 
 def hosts_can_read(source: Source, location: Location) -> bool:
     """Only a save's id proves that a host has opened the checkpoint that was checked here."""
-    return source.save_id is not None and location.has(Capability.CROSS_PROCESS)
+    return source.save_id is not None and location.is_portable
 
 
 def read_on_hosts(

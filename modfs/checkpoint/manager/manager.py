@@ -8,6 +8,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
+from modfs import uri as uris
 from modfs.caller import warn
 from modfs.checkpoint.frameworks.flatten import FlatState
 from modfs.checkpoint.frameworks.lookup import team_for
@@ -64,8 +65,9 @@ class Manager:
     ) -> None:
         self._retention = Retention(keep_last, keep_every, keep_best, best)
         self._root = locate(uri)
-        if "://" not in self._root.uri:  # The working directory may change during the run.
+        if not uris.split(self._root.given)[0]:  # The working directory may change during the run.
             self._root = locate(self._root.path)
+        self._root.refuse_mangled_uri()  # Or the run would start afresh, and fail only later.
         self._group = group
         self._team = team_for(group)
         self._pending: list[Future[None]]
@@ -198,13 +200,16 @@ class Manager:
         touched: list[int] = []
 
         def read(number: int) -> Any:
-            uri = self._survey.directory(number).uri
+            directory = self._survey.directory(number)
+            uri = directory.address
             if into is None:
                 return load(uri, framework=framework, device=device, group=group, progress=progress)
             if not strict:
                 # The step before may lack entries of this one, and so could not overwrite them.
                 if touched:
-                    raise FailedPrecondition("a step changed while it was being restored", uri)
+                    raise FailedPrecondition(
+                        "a step changed while it was being restored", directory.uri
+                    )
                 team.by_leader(lambda: verify(uri).tensors)
             try:
                 return restore(uri, into, strict=strict, group=group, progress=progress)

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from modfs.abi import Capability
 from modfs.checkpoint.format.tensors import OutgoingPiece
 from modfs.checkpoint.frameworks.flatten import FlatState, LiveArray
 from modfs.checkpoint.frameworks.numpy import NUMPY
@@ -20,7 +19,7 @@ from modfs.files.tuning import threads_for
 
 def leave_on_hosts(state: FlatState, directory: Location) -> None:
     """Give up the content of each piece that its host can write. The rest are fetched."""
-    for piece in state.tensors if directory.has(Capability.CROSS_PROCESS) else ():
+    for piece in state.tensors if directory.is_portable else ():
         live = piece.content
         if type(live) is LiveArray and (host := live.kind.host(live.array)) is not None:
             state.hosted[piece], piece.content = Hosted(host, live.kind.to_handle(live.array)), None

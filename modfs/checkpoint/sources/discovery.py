@@ -14,14 +14,20 @@ from modfs.checkpoint.format.limits import check_tensor_count
 from modfs.checkpoint.format.names import abridge
 from modfs.checkpoint.sources.base import Source
 from modfs.checkpoint.sources.choosing import choose
-from modfs.checkpoint.sources.formats import Folder, Format, Root
+from modfs.checkpoint.sources.formats import DENIALS, Folder, Format, Root, is_there
 from modfs.checkpoint.sources.native import NativeSource
 from modfs.checkpoint.sources.safetensors import SafetensorsSource, shard_names
 from modfs.checkpoint.sources.tensorflow.finding import TENSORFLOW
 from modfs.checkpoint.sources.torch.file import SIGNS
 from modfs.checkpoint.sources.torch.source import TorchSource
 from modfs.checkpoint.sources.unreadable import UNREADABLE
-from modfs.errors import Changed, DataLoss, NotADirectory, NotFound, PermissionDenied, Unimplemented
+from modfs.errors import (
+    Changed,
+    DataLoss,
+    NotADirectory,
+    NotFound,
+    Unimplemented,
+)
 from modfs.files.copying.integrity import INDEX_OPENING
 from modfs.files.copying.order import INDEX_NAME
 from modfs.files.location import Location
@@ -135,6 +141,8 @@ _FORMATS = (
 
 
 def _find_root(location: Location) -> Root:
+    if location.is_web and (root := _find_on_web(location)):
+        return _with_index(root)
     data = index.read(location.child(INDEX_NAME))
     if data is not None and data.startswith(INDEX_OPENING):
         root = Root(location, INDEX_NAME, data)
@@ -143,21 +151,48 @@ def _find_root(location: Location) -> Root:
     root = _find_file(location) if data is None else Root(location, _choose_beside_index(location))
     if data is not None and root.name == INDEX_NAME:
         root.data = data
-    elif any(each.is_index(root.name) for each in _FORMATS):
+        return root
+    return _with_index(root)
+
+
+def _with_index(root: Root) -> Root:
+    if any(each.is_index(root.name) for each in _FORMATS):
         root.data = index.read(root.file)
         if root.data is None:
             raise DataLoss("the index is a link to a missing file", root.file.uri)
     return root
 
 
+def _find_on_web(location: Location) -> Root | None:
+    """Return the file that a URL means, or None to look for an index below it as anywhere else.
+
+    A web server lists nothing, may send a page for a directory, and may deny a name that it lacks.
+    """
+    file = Root(location.parent, location.name)
+    is_file = bool(file.name) and file.file.path == location.path and is_there(location)
+    if is_file:
+        root = _follow(file) or file
+        if any(each.recognizes(root) for each in _FORMATS):
+            return root
+    elif file.name and (prefixed := _follow(file)):
+        return prefixed
+    if is_there(location.child(INDEX_NAME)):
+        return None
+    if is_there(location.child(SINGLE_NAME)):
+        return Root(location, SINGLE_NAME)
+    if not is_file:
+        location.stat_if_any()  # If the URL itself is denied, that is the error to report.
+    return file if is_file else None
+
+
 def _report_newer_file(root: Root) -> None:
     """No save goes where a model.safetensors is, so one that is beside our index came later."""
     directory = root.directory
-    if not directory.child(SINGLE_NAME).stat_if_any():
+    if not is_there(directory.child(SINGLE_NAME)):
         return
     newer = f"a newer {SINGLE_NAME}, which transformers would load, lies beside this checkpoint"
     shards = Index(root.data or b"", root.file.uri, verify=False).shards()
-    if shards and not any(directory.child(shard.name).stat_if_any() for shard in shards):
+    if shards and not any(is_there(directory.child(shard.name)) for shard in shards):
         gone = "whose shards are gone, as after save_pretrained(); name that file to read it"
         raise DataLoss(f"{newer}, {gone}", directory.uri)
     warn(f"{directory.uri}: {newer} and is not read; name it or {INDEX_NAME} to choose")
@@ -166,8 +201,8 @@ def _report_newer_file(root: Root) -> None:
 def _choose_beside_index(directory: Location) -> str:
     try:
         files = {*Folder.of(directory).files, INDEX_NAME}
-    except (NotADirectory, NotFound, PermissionDenied, Unimplemented):  # As on a web server.
-        return SINGLE_NAME if directory.child(SINGLE_NAME).stat_if_any() else INDEX_NAME
+    except (NotADirectory, NotFound, Unimplemented, *DENIALS):  # As on a web server.
+        return SINGLE_NAME if is_there(directory.child(SINGLE_NAME)) else INDEX_NAME
     return choose(Folder(directory, sorted(files), []), _FORMATS)
 
 

@@ -9,8 +9,21 @@ from typing import NamedTuple
 
 from modfs.checkpoint.format.diagnosis import PREFIX_SIZE
 from modfs.checkpoint.sources.base import Source
-from modfs.errors import NotFound
+from modfs.errors import InvalidArgument, NotFound, PermissionDenied
 from modfs.files.location import Location
+
+DENIALS = (PermissionDenied, InvalidArgument)
+"""What a web server may say of a name that it lacks, or for which the query was not signed."""
+
+
+def is_there(file: Location) -> bool:
+    """Look for a file that the user did not name, and that may well be missing."""
+    try:
+        return bool(file.stat_if_any())
+    except DENIALS:
+        if file.is_web:
+            return False
+        raise
 
 
 @dataclass

@@ -104,7 +104,7 @@ class TreeCopy:
 
         def make(name: str) -> None:
             directory = target.root.child(name) if name else target.root
-            directory.create_dirs(durable=call.durable or name in durable)
+            directory.create_dirs(durable=call.durable or name in durable, is_copy=bool(name))
 
         if "" in needed:
             make("")

@@ -115,6 +115,8 @@ def move(
     source.require(Capability.WRITE)
     if stat.is_dir and contains(source, stat, target):
         raise _into_itself(source, target)
+    if stat.is_dir:
+        target.refuse_mangled_uri()
     prepare_write(target, Capability.WRITE, parents, durable=True)
     link = None if stat.is_dir else guarded_link(target)
     if not link and _renamed(source, stat, target, durable):

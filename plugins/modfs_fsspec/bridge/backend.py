@@ -14,7 +14,7 @@ import modfs
 from modfs import errors
 from modfs.errors import Error, InvalidArgument, Unimplemented
 
-_SHORTEST_SECRET = 4
+SHORTEST_SECRET = 4
 _BY_STATUS: dict[int, type[Error]] = {
     400: errors.InvalidArgument,
     401: errors.PermissionDenied,
@@ -158,5 +158,5 @@ def _strings(value: object) -> Iterator[str]:
     if isinstance(value, list | tuple):
         for item in value:
             yield from _strings(item)
-    elif isinstance(value, str) and len(value) >= _SHORTEST_SECRET:
+    elif isinstance(value, str) and len(value) >= SHORTEST_SECRET:
         yield value

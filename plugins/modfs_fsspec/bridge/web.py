@@ -6,6 +6,8 @@ body for the range that was asked for, so the requests are made here.
 
 from __future__ import annotations
 
+import hashlib
+import re
 import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
@@ -13,13 +15,13 @@ from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from io import BytesIO
 from typing import IO, Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from fsspec.asyn import sync
 
 from modfs.abi import Capability, Entry, FileStat, FileSystem, RandomAccessFile
-from modfs.errors import Changed, NotADirectory, NotFound, OutOfRange, Unimplemented
-from modfs_fsspec.bridge.backend import Backend, error_for_status
+from modfs.errors import Changed, Error, NotADirectory, NotFound, OutOfRange, Unimplemented
+from modfs_fsspec.bridge.backend import SHORTEST_SECRET, Backend, error_for_status
 from modfs_fsspec.bridge.readers import DescriptorReader, RangeReader
 
 _SENT_AS_WRITTEN = "%/?:@!$&'()*+,;=[]"
@@ -101,11 +103,30 @@ class WebBridge(FileSystem):
         with suppress(ValueError):
             mtime_ns = int(parsedate_to_datetime(modified).timestamp()) * 10**9
         version = reply.headers.get("ETag", modified)
-        return FileStat(size, mtime_ns, False, version, self._backend.origin + path)
+        identity = self._backend.origin + path
+        if "?" in path or "@" in self._backend.origin:  # These tell files apart, but are secret.
+            identity = hashlib.sha256(identity.encode(errors="surrogatepass")).hexdigest()
+        return FileStat(size, mtime_ns, False, version, identity)
 
     def _get(self, path: str, body: IO[bytes] | None, span: str | None = None) -> Any:
-        with self._backend.translating(self.uri(path)):
-            return sync(self._fs.loop, self._request, path, body, span)
+        try:
+            with self._backend.translating():
+                return sync(self._fs.loop, self._request, path, body, span)
+        except Error as error:
+            # The client's exceptions quote URLs, of redirects too, so none may stay in the chain.
+            failure = type(error)(self._without_secrets(error.message, path), self.uri(path))
+            failure.errno = error.errno
+        raise failure
+
+    def _without_secrets(self, message: str, path: str) -> str:
+        """Take out every query, and whatever a server or the client repeated of this URL's."""
+        login = self._backend.origin.partition("://")[2].rpartition("@")[0]
+        query = path.partition("?")[2]
+        values = [pair.partition("=")[2] for pair in query.split("&")]
+        for secret in query, *values, login.partition(":")[2]:
+            for form in {secret, unquote(secret)} if len(secret) >= SHORTEST_SECRET else ():
+                message = message.replace(form, "***")
+        return re.sub(r"\?[^\s'\"]+", "", message)
 
     async def _request(self, path: str, body: IO[bytes] | None, span: str | None) -> Any:
         url = self._fs.encode_url(self._backend.origin + quote(path, _SENT_AS_WRITTEN))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from modfs.checkpoint.sources.formats import Folder, Format, Root
+from modfs.checkpoint.sources.formats import Folder, Format, Root, is_there
 from modfs.checkpoint.sources.tensorflow.index import latest_prefix
 from modfs.checkpoint.sources.tensorflow.source import INDEX_SUFFIX, TensorFlowSource
 from modfs.errors import DataLoss
@@ -21,9 +21,9 @@ def _offers(folder: Folder) -> list[str]:
 
 
 def _leads_to(file: Root) -> Root | None:
-    if not file.file.stat_if_any():  # A prefix names no file.
+    if not is_there(file.file):  # A prefix names no file.
         root = Root(file.directory, file.name + INDEX_SUFFIX)
-        return root if root.file.stat_if_any() else None
+        return root if is_there(root.file) else None
     if file.name == _SAVED_MODEL:
         name = "variables/variables.index"
     elif file.name == _STATE and not _WEIGHTS.match(file.head):
