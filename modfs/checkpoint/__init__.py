@@ -1,6 +1,7 @@
 """Checkpoints: trees of arrays and plain values, saved atomically and verified on loading."""
 
 from modfs.checkpoint.converting import convert
+from modfs.checkpoint.exporting.calls import export
 from modfs.checkpoint.loading.calls import Summary, TensorInfo, Verification, inspect, load, verify
 from modfs.checkpoint.loading.restore import restore
 from modfs.checkpoint.manager.garbage import gc
@@ -20,6 +21,7 @@ __all__ = [
     "TensorInfo",
     "Verification",
     "convert",
+    "export",
     "gc",
     "inspect",
     "load",

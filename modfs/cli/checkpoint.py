@@ -21,7 +21,7 @@ _SECONDS = {"": 1, "s": 1, "m": 60, "h": 60 * 60, "d": 24 * 60 * 60}
 
 @click.group()
 def checkpoint() -> None:
-    """Convert, inspect, verify and clean up checkpoints."""
+    """Convert, export, inspect, verify and clean up checkpoints."""
 
 
 @checkpoint.command(cls=Command)
@@ -36,8 +36,8 @@ def checkpoint() -> None:
 def convert(src: str, dst: str, keys: tuple[str, ...]) -> None:
     """Save SRC as a checkpoint in the directory DST, or as one file if DST ends in .safetensors.
 
-    SRC is a checkpoint, a .safetensors or torch.save file, a Hugging Face directory, or a
-    TensorFlow checkpoint or SavedModel. What modfs wrote to DST before is replaced atomically.
+    SRC is a checkpoint, or another tool's file or directory, such as safetensors or torch.save's.
+    What modfs wrote to DST before is replaced atomically.
     """
     import modfs.checkpoint
 
@@ -45,6 +45,62 @@ def convert(src: str, dst: str, keys: tuple[str, ...]) -> None:
         modfs.checkpoint.convert(src, dst, keys=keys or None, progress=progress)
     summary = modfs.checkpoint.inspect(dst, verify=False)
     click.echo(f"{printable(dst)}: saved {_amount(len(summary.tensors), summary.nbytes)}")
+
+
+@checkpoint.command(cls=Command)
+@click.argument("src", type=URI)
+@click.argument("dst", type=URI)
+@click.option(
+    "--keys",
+    multiple=True,
+    metavar="NAME",
+    help="Where the model is, if other tensors lie beside it. With a final dot, a prefix.",
+)
+@click.option(
+    "--dtype",
+    type=click.Choice(["bfloat16", "float16", "float32", "float64"]),
+    help="Cast the floating tensors.",
+)
+@click.option(
+    "--files",
+    multiple=True,
+    type=URI,
+    help="Copy this file too, or this directory's config and tokenizer. May be repeated.",
+)
+@click.option(
+    "--max-shard-size",
+    default="5GB",
+    show_default=True,
+    metavar="SIZE",
+    help="Start another file beyond this size.",
+)
+def export(
+    src: str,
+    dst: str,
+    keys: tuple[str, ...],
+    dtype: str | None,
+    files: tuple[str, ...],
+    max_shard_size: str,
+) -> None:
+    """Write the model in SRC as a plain Hugging Face folder, DST.
+
+    Pieces are merged and wrappers' prefixes dropped. The config and tokenizer files beside SRC are
+    copied. A model that is in DST is replaced.
+    """
+    import modfs.checkpoint
+
+    with progress_bar("Exporting") as progress:
+        modfs.checkpoint.export(
+            src,
+            dst,
+            keys=keys or None,
+            dtype=dtype,
+            files=files,
+            max_shard_size=max_shard_size,
+            progress=progress,
+        )
+    summary = modfs.checkpoint.inspect(dst, verify=False)
+    click.echo(f"{printable(dst)}: exported {_amount(len(summary.tensors), summary.nbytes)}")
 
 
 @checkpoint.command(cls=Command)

@@ -80,3 +80,15 @@ def test_inspect_shows_metadata(tmp_path, run_modfs):
     assert "metadata: alpha = 32\n" in run_modfs("checkpoint", "inspect", tmp_path).stdout
     described = json.loads(run_modfs("checkpoint", "inspect", "--json", tmp_path).stdout)
     assert described["metadata"] == {"alpha": "32"}
+
+
+def test_export_writes_a_folder_with_the_named_config(tmp_path, run_modfs):
+    checkpoint.save(tmp_path / "run", {"model": {"module.w": STATE["weight"]}, "ema": STATE})
+    (config := tmp_path / "config.json").write_text("{}")
+    options = ["--keys", "model", "--dtype", "float64", "--files", config]
+    result = run_modfs("checkpoint", "export", tmp_path / "run", tmp_path / "out", *options)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "exported 1 tensor," in result.stdout
+    found = safetensors.numpy.load_file(tmp_path / "out/model.safetensors")
+    assert_same(found, {"w": STATE["weight"].astype("float64")})
+    assert (tmp_path / "out/config.json").exists()

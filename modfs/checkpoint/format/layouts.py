@@ -6,6 +6,7 @@ import re
 
 CONFIG = "config.json"
 PIPELINE = "model_index.json"
+DIFFUSERS_SINGLE = "diffusion_pytorch_model.safetensors"
 
 # Each library's weights, in the order in which it looks for them.
 TRANSFORMERS = (
@@ -16,7 +17,7 @@ TRANSFORMERS = (
 )
 DIFFUSERS = (
     "diffusion_pytorch_model.safetensors.index.json",
-    "diffusion_pytorch_model.safetensors",
+    DIFFUSERS_SINGLE,
     "diffusion_pytorch_model.bin",
     "diffusion_pytorch_model.bin.index.json",
 )

@@ -1,0 +1,1 @@
+"""From any source to a folder that `from_pretrained` reads."""
