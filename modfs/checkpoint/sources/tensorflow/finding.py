@@ -12,7 +12,7 @@ from modfs.errors import DataLoss
 _SAVED_MODEL = "saved_model.pb"
 _STATE = "checkpoint"
 _DATA = re.compile(r"\.data-\d{5}-of-\d{5}$")
-_WEIGHTS = re.compile(rb"PK\x03\x04|[\x80-\x93]")
+_WEIGHTS = re.compile(rb"PK\x03\x04|[\x80-\x9f\xdc\xde]")
 """How a zip, a pickle or a msgpack begins. Other tools call those `checkpoint` too."""
 
 

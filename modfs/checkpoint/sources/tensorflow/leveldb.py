@@ -9,8 +9,12 @@ from collections.abc import Iterator
 
 import google_crc32c
 
+from modfs.checkpoint.sources.tensorflow import snappy
 from modfs.errors import Unimplemented
 
+MAX_EXPANDED_INDEX = 1 << 28
+_PLAIN, _SNAPPY = 0, 1
+_MAX_SNAPPY_RATIO = 22  # Three bytes can stand for 64.
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER_SIZE = 48
 _MAX_KEY_SIZE = 1 << 16
@@ -27,10 +31,10 @@ def read_table(data: bytes, *, verify: bool) -> dict[bytes, bytes]:
     if len(data) < _FOOTER_SIZE or not data.endswith(_MAGIC):
         raise ValueError("it lacks a table's footer, as when it is cut short")
     footer = _Cursor(data[-_FOOTER_SIZE:])
-    consumed = 0
+    consumed = expanded = 0
 
     def block(handle: _Cursor) -> bytes:
-        nonlocal consumed
+        nonlocal consumed, expanded
         start, size = handle.varint(), handle.varint()
         consumed += size
         if max(start + size + 5, consumed) > len(data) - _FOOTER_SIZE:
@@ -39,9 +43,18 @@ def read_table(data: bytes, *, verify: bool) -> dict[bytes, bytes]:
         stored = int.from_bytes(data[stop + 1 : stop + 5], "little")
         if verify and mask(google_crc32c.value(data[start : stop + 1])) != stored:
             raise ValueError(f"the block at byte {start} fails its checksum")
-        if data[stop]:
-            raise Unimplemented("the index is compressed; save it again with a newer TensorFlow")
-        return data[start:stop]
+        if data[stop] == _PLAIN:
+            return data[start:stop]
+        if data[stop] != _SNAPPY:
+            raise Unimplemented(f"the index is compressed by the unknown method {data[stop]}")
+        packed = _Cursor(data[start:stop])
+        claimed = packed.varint()
+        if claimed > size * _MAX_SNAPPY_RATIO:
+            raise ValueError(f"the block at byte {start} claims {claimed} bytes")
+        expanded += claimed
+        if expanded > MAX_EXPANDED_INDEX:
+            raise Unimplemented(f"the index expands past the limit of {MAX_EXPANDED_INDEX} bytes")
+        return snappy.decompress(packed.rest(), claimed)
 
     block(footer)  # It would list filters. TensorFlow writes none.
     return {
@@ -105,6 +118,9 @@ class _Cursor:
         if self._at > len(self._data):
             raise ValueError("a record is cut short")
         return self._data[start : self._at]
+
+    def rest(self) -> bytes:
+        return self.take(len(self._data) - self._at)
 
     def varint(self) -> int:
         value = 0

@@ -4,6 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
+import cramjam
+import google_crc32c
 import numpy as np
 import tensorflow as tf
 
@@ -67,12 +69,41 @@ def saved_model():
     tf.saved_model.save(module, "saved_model")
 
 
+def snappy():
+    """An index whose blocks are compressed, as some builds wrote it. TensorFlow reads it back."""
+    names = [f"layer{number:02}/kernel" for number in range(40)]
+    tensors = [tf.fill([2], float(number)) for number in range(40)]
+    tf.raw_ops.SaveV2(
+        prefix="snappy/ckpt", tensor_names=names, shape_and_slices=[""] * 40, tensors=tensors
+    )
+    table, packed = Path("snappy/ckpt.index").read_bytes(), bytearray()
+
+    def varint(number):
+        return (
+            bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+        )
+
+    def append(block):
+        body = bytes(cramjam.snappy.compress_raw(block)) + b"\1"
+        crc, handle = google_crc32c.value(body), varint(len(packed)) + varint(len(body) - 1)
+        packed.extend(
+            body + ((crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF).to_bytes(4, "little")
+        )
+        return handle
+
+    end = table[-48] % 128 + table[-47] * 128 - 5  # The footer first says what follows the data.
+    data, restarts = append(table[:end]), bytes([0, 0, 0, 0, 1, 0, 0, 0])
+    footer = append(restarts) + append(bytes([0, 1, len(data)]) + b"z" + data + restarts)
+    Path("snappy/ckpt.index").write_bytes(packed + footer.ljust(40, b"\0") + table[-8:])
+    assert tf.train.load_variable("snappy/ckpt", names[7]).tolist() == [7, 7]
+
+
 if __name__ == "__main__":
     os.chdir(Path(__file__).parent)
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
-    for make in objects, sliced, sharded, blocks, saved_model:
+    for make in objects, sliced, sharded, blocks, saved_model, snappy:
         shutil.rmtree(make.__name__, ignore_errors=True)
         os.mkdir(make.__name__)
         make()
