@@ -14,8 +14,11 @@ from modfs.checkpoint.format.limits import check_tensor_count
 from modfs.checkpoint.format.names import abridge
 from modfs.checkpoint.sources.base import Source
 from modfs.checkpoint.sources.choosing import choose
+from modfs.checkpoint.sources.flax.source import FLAX, FlaxSource
 from modfs.checkpoint.sources.formats import DENIALS, Folder, Format, Root, is_there
+from modfs.checkpoint.sources.gguf.source import GGUF
 from modfs.checkpoint.sources.native import NativeSource
+from modfs.checkpoint.sources.orbax.source import ORBAX
 from modfs.checkpoint.sources.safetensors import SafetensorsSource, shard_names
 from modfs.checkpoint.sources.tensorflow.finding import TENSORFLOW
 from modfs.checkpoint.sources.torch.file import SIGNS
@@ -92,9 +95,10 @@ def _open_safetensors(root: Root, verify: bool) -> Source:
     first = Root(directory, names[0])
     if first.ends_in(*_TORCH_SUFFIXES):
         return TorchSource(directory, names, parsed.weight_map, verify)
-    if first.ends_in(".msgpack", ".h5"):
-        what = "HDF5" if first.ends_in(".h5") else "Flax's msgpack"
-        raise Unimplemented(f"modfs does not join shards of {what}, such as {first.name}", uri)
+    if first.ends_in(".msgpack"):
+        return FlaxSource(root, verify)
+    if first.ends_in(".h5"):
+        raise Unimplemented(f"modfs does not join shards of HDF5, such as {first.name}", uri)
     return SafetensorsSource(directory, names, parsed.weight_map, verify)
 
 
@@ -135,6 +139,9 @@ TORCH_SAVE = Format(
 _FORMATS = (
     SAFETENSORS,
     TENSORFLOW,
+    ORBAX,
+    GGUF,
+    FLAX,
     UNREADABLE,
     TORCH_SAVE,
 )

@@ -1,0 +1,1 @@
+"""What the readers share whose tensors must be inflated, reordered or dequantized on the way."""

@@ -1,0 +1,1 @@
+"""The msgpack files of Flax, read without Flax."""
