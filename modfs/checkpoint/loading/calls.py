@@ -44,7 +44,7 @@ class TensorInfo(NamedTuple):
 
 class _SummaryFields(NamedTuple):
     format: str
-    """`modfs 1`, or for another tool's files `safetensors`, `torch.save` or `tensorflow`."""
+    """`modfs 1`, or the name of another tool's format, such as `safetensors` or `orbax`."""
     save_id: str | None
     tensors: dict[str, TensorInfo]
     shards: dict[str, int]
@@ -98,7 +98,7 @@ def load(
     group: Any = None,
     progress: Progress | None = None,
 ) -> Any:
-    """Return the state in a checkpoint: ours, safetensors, torch.save's or TensorFlow's.
+    """Return the state in a checkpoint: ours, or one in another tool's format.
 
     Args:
         uri: A checkpoint's directory, or another tool's file or directory.

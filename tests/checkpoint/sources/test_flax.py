@@ -29,6 +29,7 @@ STATE = {
     "layers": {"0": np.array(True), "1": np.zeros((0, 2), "int8")},
     "empty": {},
     "name": "tiny",
+    "nibbles": np.array([1, -3], DTYPES["int4"]),
     "rate": np.float32(0.5),
     "values": dict(zip("0123456", [None, False, -1, -200, 1 << 40, 0.25, b"\xff"], strict=True)),
 }
@@ -46,7 +47,7 @@ def test_a_state_reads_on_every_scheme(root, name):
     modfs.copy(DATA / name, f"{root}/{name}")
     assert_every_call_reads(f"{root}/{name}", STATE, "flax", root)
     assert_boxes_read(f"{root}/{name}", "params/kernel", KERNEL)
-    assert checkpoint.inspect(f"{root}/{name}").skipped == {"nibbles": "an array of int4"}
+    assert checkpoint.inspect(f"{root}/{name}").skipped == {"crumbs": "an array of int2"}
     assert "no checksums" in checkpoint.verify(f"{root}/{name}").unchecked
 
 

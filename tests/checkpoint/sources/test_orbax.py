@@ -32,6 +32,7 @@ STATE = {
     "grid": GRID,
     "layers": [{"a/b": np.ones(2, DTYPES["bfloat16"])}, None, {}, ()],
     "name": "tiny",
+    "nibbles": np.array([1, -3], DTYPES["int4"]),
     "noise": random_array(256, "int64"),
     "step": 7,
 }
@@ -71,7 +72,7 @@ def test_each_layout_reads_on_every_scheme(root, tmp_path, layout):
     modfs.copytree(DATA / layout, uri := f"{root}/saved")
     assert_every_call_reads(uri, STATE, "orbax", tmp_path)
     assert_boxes_read(uri, "grid", GRID)
-    assert checkpoint.inspect(uri).skipped == {"nibbles": "an array of int4"}
+    assert checkpoint.inspect(uri).skipped == {"crumbs": "an array of int2"}
     assert "the values" in checkpoint.verify(uri).unchecked
 
 

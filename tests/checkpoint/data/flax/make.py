@@ -16,7 +16,8 @@ STATE = {
     "layers": [np.array(True), np.zeros((0, 2), "int8")],
     "empty": {},
     "name": "tiny",
-    "nibbles": jnp.ones(2, jnp.int4),
+    "crumbs": jnp.ones(2, jnp.int2),
+    "nibbles": jnp.array([1, -3], jnp.int4),
     "rate": np.float32(0.5),
     "values": [None, False, -1, -200, 1 << 40, 0.25, b"\xff"],
 }

@@ -21,7 +21,8 @@ def state():
         "grid": jax.device_put(grid, jax.NamedSharding(mesh, jax.P("rows", "columns"))),
         "layers": [{"a/b": jnp.ones(2, jnp.bfloat16)}, None, {}, ()],
         "name": "tiny",
-        "nibbles": jnp.ones(2, jnp.int4),
+        "crumbs": jnp.ones(2, jnp.int2),
+        "nibbles": jnp.array([1, -3], jnp.int4),
         "noise": np.frombuffer(np.random.default_rng(0).bytes(2048), "int64"),
         "step": 7,
     }
