@@ -23,10 +23,8 @@ _SIGNS = {
     rb"ftrt|ptrt": ("a TensorRT engine", _SAVE_AGAIN),
     rb"PAR1": ("a Parquet file", _SAVE_AGAIN),
     # torch.save's old format is a pickle too, of a number that takes ten bytes.
-    rb"\x80[\x02-\x05](?!(\x95.{8})?\x8a\x0a)(.{12}|.*\.\Z)|\((dp|lp)\d\n": (
-        "a pickle",
-        _SAVE_AGAIN,
-    ),
+    rb"\x80[\x02-\x05](?!(\x95.{8})?\x8a\x0a)(.{12}|.*\.\Z)": ("a pickle", _SAVE_AGAIN),
+    rb"\([dl]p\d\n|[}\]]q[\0\x01]|c[\w.]+\n\w+\n(p\d\n|q[\0\x01])": ("a pickle", _SAVE_AGAIN),
     rb".{257}ustar": ("a tar archive", _UNPACK),
     rb"\x1f\x8b\x08": ("compressed with gzip", _UNPACK),
     rb"BZh[1-9]1AY": ("compressed with bzip2", _UNPACK),
@@ -41,11 +39,22 @@ _SUFFIXES = {
     ".mlmodel": (rb"\x08", "a Core ML model"),
     ".pb": (rb"[\x08\x0a\x12]", "a protocol buffer, such as a frozen TensorFlow graph"),
     ".caffemodel": (rb"[\x0a\x12\xa2]", "a Caffe model"),
+    ".pt2": (rb"PK", "a torch.export program"),
     ".keras": (rb"PK", "a Keras archive"),
     ".joblib": (rb"\x78", "a compressed pickle, as joblib writes"),
     ".params": (rb"\x12\x01", "MXNet's parameters"),
 }
-_MODEL_SUFFIXES = (".h5", ".hdf5", ".keras", ".onnx", ".tflite", ".pte", ".mlmodel", ".nemo")
+_MODEL_SUFFIXES = (
+    ".h5",
+    ".hdf5",
+    ".keras",
+    ".onnx",
+    ".tflite",
+    ".pte",
+    ".pt2",
+    ".mlmodel",
+    ".nemo",
+)
 _MODEL_NAMES = re.compile(r".*(model|weights|params).*\.(pkl|pickle|joblib|pdparams|tar)", re.I)
 
 

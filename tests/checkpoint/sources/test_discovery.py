@@ -211,7 +211,9 @@ def keras():
         ("a.pt", gzip.compress(b"weights"), "gzip"),
         ("a.pt", bz2.compress(b"weights"), "bzip2"),
         ("a.pt", lzma.compress(b"weights"), "xz"),
-        *(("model.pkl", pickle.dumps({"w": [1.0]}, protocol), "pickle") for protocol in (0, 2, 5)),
+        *(("model.pkl", pickle.dumps({"w": [1.0]}, protocol), "pickle") for protocol in range(6)),
+        ("model.pkl", pickle.dumps(np.ones(1), 0), "pickle"),
+        ("a.pt2", b"PK\x03\x04" + bytes(99), "torch.export"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
