@@ -18,6 +18,7 @@ GROUPS = [
     "memory",
     "gcs",
     "gcs_memory",
+    "torch_files",
     "runtime",
     "remote_checkpoint",
     "devices",

@@ -21,6 +21,7 @@ from modfs.checkpoint.sources.native import NativeSource
 from modfs.checkpoint.sources.orbax.source import ORBAX
 from modfs.checkpoint.sources.safetensors import SafetensorsSource, shard_names
 from modfs.checkpoint.sources.tensorflow.finding import TENSORFLOW
+from modfs.checkpoint.sources.torch.distributed import DISTRIBUTED
 from modfs.checkpoint.sources.torch.file import SIGNS
 from modfs.checkpoint.sources.torch.source import TorchSource
 from modfs.checkpoint.sources.unreadable import UNREADABLE
@@ -142,6 +143,7 @@ _FORMATS = (
     ORBAX,
     GGUF,
     FLAX,
+    DISTRIBUTED,
     UNREADABLE,
     TORCH_SAVE,
 )

@@ -1,1 +1,1 @@
-"""The files that `torch.save` writes."""
+"""The files of `torch.save`, and the distributed checkpoints that are made of them."""

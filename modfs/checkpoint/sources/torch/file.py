@@ -1,151 +1,197 @@
-"""One file that `torch.save` wrote: loading it without running code, and checking its CRCs."""
+"""What one call of `torch.save` wrote: a pickle, and the storages to which it refers."""
 
 from __future__ import annotations
 
 import io
-import pickle
 import re
-import threading
-import zipfile
-import zlib
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from modfs.checkpoint.format.tensors import CHUNK_SIZE
-from modfs.errors import DataLoss, Error, InvalidArgument, Unimplemented
-from modfs.files.location import Location
-from modfs.files.streams import RawReader
+from modfs.checkpoint.format import diagnosis
+from modfs.checkpoint.format.limits import MAX_INDEX_SIZE
+from modfs.checkpoint.sources.torch.pickles import Global, count, unpickle
+from modfs.checkpoint.sources.torch.ranges import Reader, Span
+from modfs.checkpoint.sources.torch.records import ZIP_SIGN, Record, read_directory
+from modfs.errors import DataLoss, Error, Unimplemented
 
-if TYPE_CHECKING:
-    import torch
-    from _typeshed import WriteableBuffer
-
-ZIP_SIGN = b"PK\x03\x04"
 SIGNS = re.compile(rb"PK\x03\x04|\x80[\x02-\x05](\x95.{8})?\x8a\x0a", re.DOTALL)
 """A zip archive, or the pickled magic number that began a file before PyTorch 1.6."""
 
-_STORAGE = re.compile(r"[^/]*/data/[^/]+")
+# A compressed pickle may be this large, plus this many times the size of its file.
+MAX_INFLATED_PICKLE = 4 << 20
+MAX_PICKLE_RATIO = 32
+
+_MAGIC = 0x1950A86A20F9469CFC6C
+_OLD_VERSION = 1001
+_SMALL = 64 << 10
+_STORAGE = re.compile(rb"(.*/)?data/[^/]+")
+_PICKLE = re.compile(rb"((?:[^/]*/)*)data\.pkl")
+_OTHER_ARCHIVES = {
+    b"constants.pkl": "a TorchScript program; save its state_dict() instead",
+    b"archive_format": "a torch.export archive; save the model's state_dict() instead",
+    b"extern_modules": "a torch.package archive; save the model's state_dict() instead",
+}
+_ELEMENTS = {
+    "Untyped": ("uint8", 1),
+    "Bool": ("bool", 1),
+    "Byte": ("uint8", 1),
+    "Char": ("int8", 1),
+    "Short": ("int16", 2),
+    "Int": ("int32", 4),
+    "Long": ("int64", 8),
+    "BFloat16": ("bfloat16", 2),
+    "Half": ("float16", 2),
+    "Float": ("float32", 4),
+    "Double": ("float64", 8),
+    "ComplexFloat": ("complex64", 8),
+    "ComplexDouble": ("complex128", 16),
+    "QInt8": ("qint8", 1),
+    "QInt32": ("qint32", 4),
+    "QUInt8": ("quint8", 1),
+    "QUInt4x2": ("quint4x2", 1),
+    "QUInt2x4": ("quint2x4", 1),
+}
 
 
-class _Reader(RawReader):
-    """Remembers the store's failure, which PyTorch and zipfile would report as damage."""
+class Storage(NamedTuple):
+    """A storage, where the pickle refers to it."""
 
-    failure: Error | None = None
+    record: Record
+    dtype: str
+    offset: int
+    is_swapped: bool
 
-    def readinto(self, buffer: WriteableBuffer) -> int:
+
+class Saved(NamedTuple):
+    value: Any
+    """As `unpickle` gives it, with each `Storage` in its place."""
+    size: int
+    pickle_size: int
+    has_crcs: bool
+
+
+def read_saved(reader: Reader, span: Span, verify: bool) -> Saved:
+    """Read all but the storages."""
+    sign = bytes(reader.read(span.start, min(diagnosis.PREFIX_SIZE, span.stop - span.start)))
+    if sign.startswith(ZIP_SIGN):
+        return read_archive(reader, span, verify)
+    if not SIGNS.match(sign):
+        known = diagnosis.identify(sign)
+        raise DataLoss(f"the file is {known or 'damaged, or not what torch.save writes'}")
+    try:
+        return _read_stream(reader, span)
+    except Error:  # Some of the store's are ValueErrors too.
+        raise
+    except (EOFError, ValueError) as error:
+        raise _unreadable(error) from None
+
+
+def read_archive(reader: Reader, span: Span, verify: bool) -> Saved:
+    records = read_directory(reader, span)
+    small = _read_small(reader, records, verify)
+    for name in records:
+        if what := _OTHER_ARCHIVES.get(name.rpartition(b"/")[2]):
+            raise Unimplemented(f"this is {what}")
+    folders = [match[1] for name in records if (match := _PICKLE.fullmatch(name))]
+    if len(folders) != 1:
+        for name in [name for name in records if name not in small][:16]:
+            records[name].locate(reader)  # Its name may be what is damaged.
+        many = "several" if folders else "no"
+        raise Unimplemented(f"this zip archive is not a torch.save file: it has {many} data.pkl")
+    folder, size = folders[0], span.stop - span.start
+    pickled = records[folder + b"data.pkl"]
+    if pickled.size > (limit := MAX_INFLATED_PICKLE + MAX_PICKLE_RATIO * size):
+        raise DataLoss(f"the pickle inflates to {pickled.size} bytes, over the limit of {limit}")
+    order = small.get(folder + b"byteorder", b"little")
+    if order not in (b"little", b"big"):
+        raise _unreadable("its byte order is neither little nor big")
+
+    def find(key: str, elements: int, itemsize: int) -> Record:
+        record = records.get(folder + b"data/" + key.encode())
+        if record is None or record.size != elements * itemsize:
+            raise DataLoss(f"the file is damaged: the storage {key!r} is missing or resized")
+        return record
+
+    data = small.get(pickled.name) or pickled.contents(reader, verify)
+    try:
+        value = unpickle(io.BytesIO(data), _resolver(find, order.decode()))
+    except (EOFError, ValueError) as error:
+        raise _unreadable(error) from None
+    return Saved(value, size, len(data), pickled.crc is not None)
+
+
+def _read_small(reader: Reader, records: dict[bytes, Record], verify: bool) -> dict[bytes, bytes]:
+    """Check the records that describe the storages, with a request for each run of them."""
+    runs: list[list[Record]] = []
+    room = MAX_INFLATED_PICKLE
+    for record in records.values():
+        if _STORAGE.fullmatch(record.name) or max(record.size, record.end - record.header) > _SMALL:
+            if not record.name.endswith(b"byteorder"):
+                continue
+            raise _unreadable(f"{record} is too long")
+        if (room := room - record.size - 1024) < 0:
+            raise Unimplemented("this zip archive is not a torch.save file: it holds other files")
+        if not runs or runs[-1][-1].end != record.header:
+            runs.append([])
+        runs[-1].append(record)
+    contents: dict[bytes, bytes] = {}
+    for run in reversed(runs):  # The last may have come with the directory.
+        reader.hold(run[0].header, run[-1].end)
+        contents |= {record.name: record.contents(reader, verify) for record in run}
+    return contents
+
+
+def _read_stream(reader: Reader, span: Span) -> Saved:
+    """Read the older format: five pickles, and then each storage after its count of elements."""
+    records: dict[str, Record] = {}
+
+    def find(key: str, elements: int, itemsize: int) -> Record:
+        size, header = elements * itemsize, elements.to_bytes(8, "little")
+        return records.setdefault(key, Record(span.file, 0, 0, size, size, name=header))
+
+    size, length = span.stop - span.start, _SMALL
+    while True:  # Only reading the pickles tells where they end.
+        stream = io.BytesIO(reader.read(span.start, min(length, size)))
         try:
-            return super().readinto(buffer)
-        except Error as error:
-            self.failure = error
-            raise
-
-
-class TorchFile:
-    def __init__(self, location: Location, verify: bool) -> None:
-        self._location = location
-        self._verify = verify
-        self._raw = _Reader(location)
-        self._file = io.BufferedReader(self._raw)
-        self._lock = threading.Lock()
-        self._unmatched: Counter[tuple[int, int]] = Counter()
-        self._checked: set[tuple[int, int]] = set()
-        self._is_all_checked = False
-        self.size = self._file.seek(0, io.SEEK_END)
-        self.has_crcs = False
-
-    def close(self) -> None:
-        self._file.close()
-
-    def load(self) -> Any:
-        """Return what was saved. The tensors of a local file are mapped, and not yet read."""
-        try:
-            import torch
-        except ImportError as error:
-            raise Unimplemented(
-                f"reading a torch.save file needs PyTorch ({error}); `pip install torch`",
-                self._location.uri,
-            ) from None
-        with self._explaining("the file is damaged, cut short or only partly downloaded"):
-            self._file.seek(0)
-            is_mappable = self._file.read(len(ZIP_SIGN)) == ZIP_SIGN and self._survey()
-            self._file.seek(0)
-            # PyTorch maps only what it opens itself, by a path.
-            if is_mappable and self._location.mount.key[0] == "file":
-                return torch.load(self._location.path, "cpu", weights_only=True, mmap=True)
-            return torch.load(self._file, "cpu", weights_only=True, mmap=False)
-
-    def check(self, name: str, tensor: torch.Tensor) -> None:
-        """Compare the storage behind a tensor with the archive's CRCs, which PyTorch ignores."""
-        import torch
-
-        storage = tensor.untyped_storage()
-        identity = storage.data_ptr(), storage.nbytes()
-        if not (self._verify and self.has_crcs and storage.nbytes()) or identity in self._checked:
-            return
-        crc = zlib.crc32(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy().data)
-        with self._lock:
-            if identity in self._checked or self._is_all_checked:
-                return
-            # PyTorch does not say which record a storage came from, so any unclaimed one will do.
-            # That spares reading twice, unless it is damaged or was converted as it loaded.
-            if self._unmatched[storage.nbytes(), crc]:
-                self._unmatched[storage.nbytes(), crc] -= 1
-            else:
-                with self._explaining(f"the tensor {name!r} fails its checksum"):
-                    archive = zipfile.ZipFile(self._file)
-                    _read_through(archive, archive.infolist())
-                self._is_all_checked = True
-            self._checked.add(identity)
-
-    def _survey(self) -> bool:
-        """Check all of the archive but the storages, and return whether those can be mapped."""
-        archive = zipfile.ZipFile(self._file)
-        records = archive.infolist()
-        names = {record.filename.partition("/")[2] for record in records}
-        if "constants.pkl" in names:
-            raise Unimplemented("this is a TorchScript program; save its state_dict() instead")
-        if "data.pkl" not in names:
-            raise InvalidArgument("this zip archive is not a torch.save file: it has no data.pkl")
-        self.has_crcs = any(record.CRC for record in records)  # Saving can leave them out.
-        storages = {record for record in records if _STORAGE.fullmatch(record.filename)}
-        self._unmatched.update((record.file_size, record.CRC) for record in storages)
-        if self._verify and self.has_crcs:
-            _read_through(archive, [record for record in records if record not in storages])
-        return all(record.compress_type == zipfile.ZIP_STORED for record in storages)
-
-    @contextmanager
-    def _explaining(self, damage: str) -> Iterator[None]:
-        uri = self._location.uri
-        try:
-            yield
-        except MemoryError:
-            raise
-        except Exception as error:  # An unpickler can raise anything.
-            if self._raw.failure:
-                raise self._raw.failure from None
-            if isinstance(error, Unimplemented | InvalidArgument):
-                error.uri = uri
+            if (unpickle(stream), unpickle(stream)) != (_MAGIC, _OLD_VERSION):
+                raise ValueError("its magic number or version is wrong")
+            _, value, keys = (unpickle(stream, _resolver(find, "little")) for _ in range(3))
+            break
+        except EOFError:
+            if length >= size:
                 raise
-            if isinstance(error, pickle.UnpicklingError):
-                needed = re.search(r"GLOBAL (\S+)", str(error))
-                # A name that the end of the file cuts short looks like a forbidden one.
-                if self.has_crcs or (needed and self._file.tell() < self.size):
-                    what = needed[1][:120] if needed else "more than weights_only=True allows"
-                    raise Unimplemented(
-                        f"loading this file could run arbitrary code, since it needs {what}; save "
-                        "a state_dict() instead, or allow a class that you trust with "
-                        "torch.serialization.add_safe_globals",
-                        uri,
-                    ) from error
-                raise DataLoss(f"{damage}, or needs more than weights_only=True", uri) from error
-            raise DataLoss(f"{damage} ({type(error).__name__}: {error!s:.120})", uri) from error
+            if length >= MAX_INDEX_SIZE:
+                raise DataLoss(f"the pickle is over the limit of {MAX_INDEX_SIZE} bytes") from None
+            length *= 4
+    is_list = type(keys) is list and all(type(key) is str for key in keys)
+    if not is_list or len(keys) != len(records) or set(keys) != set(records):
+        raise ValueError("its storages are not those of its pickle")
+    at = span.start + stream.tell()
+    for record in map(records.__getitem__, keys):
+        record.header = at
+        record.end = at = at + len(record.name) + record.size
+    if at > span.stop:
+        raise ValueError(f"it has {size} of {at - span.start} bytes")
+    return Saved(value, size, stream.tell(), has_crcs=False)
 
 
-def _read_through(archive: zipfile.ZipFile, records: list[zipfile.ZipInfo]) -> None:
-    """zipfile compares a record with its CRC on reaching the end."""
-    for record in records:
-        with archive.open(record) as file:
-            while file.read(CHUNK_SIZE):
-                pass
+def _resolver(find: Callable[[str, int, int], Record], order: str) -> Callable[[Any], Any]:
+    def resolve(identity: Any) -> Any:
+        match identity:
+            case ("module", cls, _, _):  # The older format keeps a module's source beside it.
+                return cls
+            case ("storage", Global(name=name), str(key), _, elements, *rest) if len(key) < 256:
+                kind = name.rpartition(".")[2].removesuffix("Storage")
+                dtype, itemsize = _ELEMENTS[kind]
+                # Before PyTorch 0.4, a storage could be a part of another.
+                skipped = count(rest[0][1]) if rest and rest[0] is not None else 0
+                record = find(key, count(elements), itemsize)
+                return Storage(record, dtype, skipped * itemsize, order != sys.byteorder)
+        raise ValueError("it refers to what is no storage")
+
+    return resolve
+
+
+def _unreadable(reason: object) -> DataLoss:
+    return DataLoss(f"the file is damaged, cut short or only partly downloaded: {reason}")

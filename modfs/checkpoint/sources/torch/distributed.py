@@ -1,0 +1,268 @@
+"""PyTorch's distributed checkpoint: `.metadata`, and the `.distcp` files that its ranks wrote."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import partial, reduce
+from typing import Any
+
+from modfs.checkpoint.format import boxes
+from modfs.checkpoint.format.limits import MAX_INDEX_SIZE, MAX_REPEATED_VALUES, check_tensor_count
+from modfs.checkpoint.format.names import Place
+from modfs.checkpoint.format.tensors import CHUNK_SIZE, Box, StoredTensor, make_spec
+from modfs.checkpoint.sources.base import ReadTarget
+from modfs.checkpoint.sources.formats import Folder, Format, Root
+from modfs.checkpoint.sources.shard_files import explain_size
+from modfs.checkpoint.sources.torch import metadata
+from modfs.checkpoint.sources.torch.arrays import Arrays, Skip, torch_dtype
+from modfs.checkpoint.sources.torch.base import ViewSource, box_of
+from modfs.checkpoint.sources.torch.file import Saved, read_archive, read_saved
+from modfs.checkpoint.sources.torch.metadata import Entry
+from modfs.checkpoint.sources.torch.outline import SKIPPED, Outline
+from modfs.checkpoint.sources.torch.ranges import Job, Reader, Span, run, run_one
+from modfs.checkpoint.sources.torch.records import Record
+from modfs.checkpoint.sources.torch.storages import Want
+from modfs.checkpoint.sources.torch.views import View
+from modfs.errors import DataLoss, NotFound, Unimplemented
+from modfs.files.progress import Meter
+from modfs.threads import map_in_threads
+
+_INDEX_NAME = ".metadata"
+_SHARD_SUFFIX = ".distcp"
+_RANK_INDEX = re.compile(r"__\d+\.metadata")
+_Part = tuple[ReadTarget, Box]
+
+
+class DistributedSource(ViewSource):
+    format = "torch.distributed.checkpoint"
+
+    def __init__(self, root: Root, verify: bool) -> None:
+        super().__init__(root.directory, verify)
+        self._outline = Outline()
+        self._chunks: dict[StoredTensor, Sequence[tuple[Box, Span]]] = {}
+        self._views: dict[Span, View] = {}
+        self._has_crcs = True
+        self.skipped = self._outline.skipped
+        try:
+            entries, self.files = self._read_metadata(root)
+            check_tensor_count(len(entries), root.file.uri)
+            values = [entry.value for entry in entries if entry.value]
+            self._check_files({span.file for span in values})
+            jobs = [Job(_ahead(span), partial(self._open, span)) for span in values]
+            saved = dict(zip(values, run(self._files, jobs, self._threads), strict=True))
+            self.skeleton = _nest([(e.path, self._leaf(e, saved)) for e in entries])
+            self.tensors = self._outline.name_tensors(self.skeleton)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, DataLoss | Unimplemented):
+                error.uri = error.uri or root.file.uri
+            raise
+
+    @property
+    def unchecked(self) -> str:  # type: ignore[override]
+        """Each chunk tells whether it has CRCs only as it is read."""
+        if not self._has_crcs:
+            return "the values, since the files were saved without checksums"
+        skipped = "the entries that are skipped, and " if self.skipped else ""
+        return f"{skipped}the names in {_INDEX_NAME}, which has no checksum"
+
+    def prepare(self, tensors: Sequence[StoredTensor]) -> None:
+        needed = {span.file for t in tensors for _, span in self._chunks.get(t, ())}
+        self._check_files(self.files if len(tensors) == len(self.tensors) else needed)
+
+    def _check_files(self, names: Collection[str]) -> None:
+        def check(name: str) -> None:
+            with self._files.open(name) as file:
+                if file.stat.size < self.files[name]:
+                    raise self._files.damage(name, explain_size(file, self.files[name]))
+
+        map_in_threads(check, names, self._threads)
+
+    def _read_metadata(self, root: Root) -> metadata.Metadata:
+        def parse(reader: Reader) -> metadata.Metadata:
+            if reader.size > MAX_INDEX_SIZE:
+                raise DataLoss(f"the metadata is over the limit of {MAX_INDEX_SIZE} bytes")
+            return metadata.parse(bytes(reader.read(0, reader.size)))
+
+        return run_one(self._files, root.name, parse)
+
+    def _open(self, span: Span, reader: Reader) -> Saved:
+        saved = read_saved(reader, span, self._verify)
+        self._has_crcs &= saved.has_crcs
+        return saved
+
+    def _leaf(self, entry: Entry, saved: dict[Span, Saved]) -> Any:
+        place = reduce(Place, entry.path[1:], Place(None, entry.path[0]))
+        if entry.value:
+            return self._outline.add(saved[entry.value], place, len(entry.path))
+        try:
+            spec = make_spec("torch", torch_dtype(entry.dtype), entry.shape)
+        except Skip as skip:
+            for _, span in entry.chunks[:1]:  # The dtype's name may be what is damaged.
+                with suppress(Skip, LookupError, ValueError):
+                    Arrays().find(run_one(self._files, span.file, partial(self._open, span)).value)
+                    raise _contradicted(str(place)) from None
+            return self._outline.skip(place, str(skip))
+        except ValueError as error:
+            raise DataLoss(f"the metadata is damaged: {error}") from None
+        stored = sum(span.stop - span.start for _, span in entry.chunks)
+        if spec.nbytes and stored == spec.nbytes:
+            raise Unimplemented("this distributed checkpoint keeps its chunks as safetensors")
+        if stored < spec.nbytes:
+            raise DataLoss(
+                f"the metadata is damaged: {str(place)!r:.200} is larger than its chunks"
+            )
+        tensor = StoredTensor("", spec, ())
+        self._chunks[tensor] = entry.chunks
+        return tensor
+
+    def _fetch(self, targets: Sequence[ReadTarget], meter: Meter, threads: int) -> None:
+        wants: list[Want] = []
+        parts: dict[Span, list[_Part]] = defaultdict(list)
+        for target in targets:
+            tensor, region = target.tensor, box_of(target)
+            if view := self._outline.views.get(tensor):  # It lies inside a value, such as a tuple.
+                wants.append(Want(tensor.name, view.part(region), target.out))
+            for box, span in self._chunks.get(tensor, ()):
+                if boxes.intersect(box, region):
+                    parts[span].append((target, box))
+        jobs = [Job(_ahead(s), partial(self._read_chunk, s, parts[s], meter)) for s in parts]
+        for left in run(self._files, jobs, threads):
+            wants += left
+        self._storages.read(wants, meter, threads)
+
+    def _read_chunk(
+        self, span: Span, parts: Sequence[_Part], meter: Meter, reader: Reader
+    ) -> list[Want]:
+        """Deliver a small chunk, which has been fetched whole. Return what a large one owes."""
+        (tensor, _, _), box = parts[0]
+        view = self._views.get(span) or self._find_view(span, tensor, box, reader)
+        wants = [_want(target, box, view) for target, _ in parts]
+        assert isinstance(view.storage, Record)
+        if _ahead(span) != span:
+            self._views[span] = view  # Its storage remembers that it has been checked.
+            return wants
+        self._storages.read_through(view.storage, wants, reader)
+        meter.advance(sum(want.nbytes for want in wants))
+        return []
+
+    def _find_view(self, span: Span, tensor: StoredTensor, box: Box, reader: Reader) -> View:
+        try:
+            saved = read_archive(reader, span, self._verify)
+        except DataLoss as error:
+            raise DataLoss(f"in the tensor {tensor.name!r:.200}, {error.message}") from None
+        try:
+            found = Arrays().find(saved.value)
+        except Skip as skip:
+            raise Unimplemented(
+                f"{tensor.name!r:.200} is {skip}; leave it out with keys="
+            ) from None
+        except (LookupError, ValueError):
+            found = None
+        described = "torch", tensor.spec.dtype, box.shape
+        if not found or (found.kind, found.dtype, found.view.shape) != described:
+            raise _contradicted(tensor.name)
+        self._has_crcs &= saved.has_crcs
+        return found.view
+
+
+def _contradicted(name: str) -> DataLoss:
+    return DataLoss(f"a chunk of {name!r:.200} is not what {_INDEX_NAME} describes")
+
+
+def _ahead(span: Span) -> Span:
+    return span if span.stop - span.start <= CHUNK_SIZE else Span(span.file, 0, 0)
+
+
+def _want(target: ReadTarget, chunk: Box, view: View) -> Want:
+    region = box_of(target)
+    common = boxes.intersect(chunk, region)
+    assert common is not None
+    out = None if target.out is None else boxes.part(target.out, common, region.offsets)
+    inside = boxes.shift(common, tuple(-offset for offset in chunk.offsets))
+    return Want(target.tensor.name, view.part(inside), out)
+
+
+class _Branch(dict[str | int, Any]):
+    """A dict or list of the state, while its entries are gathered."""
+
+
+def _nest(leaves: Sequence[tuple[Sequence[str | int], Any]]) -> Any:
+    root = _Branch()
+    for (*steps, last), leaf in leaves:
+        branch = root
+        for step in steps:
+            branch = branch.setdefault(step, _Branch())
+            if type(branch) is not _Branch:
+                break
+        if type(branch) is not _Branch or last in branch:
+            raise DataLoss("the metadata is damaged: it puts two entries in one place")
+        branch[last] = leaf
+    gaps_left = MAX_REPEATED_VALUES
+
+    def finish(node: Any) -> Any:
+        nonlocal gaps_left
+        if type(node) is not _Branch:
+            return node
+        children = {key: finish(child) for key, child in node.items() if child is not SKIPPED}
+        positions = [key for key in node if type(key) is int]
+        if not positions:
+            return _mend_optimizer(children)
+        gaps_left -= max(positions) + 1 - len(node)  # An empty dict leaves one.
+        if gaps_left < 0 or len(positions) < len(node):
+            raise DataLoss("the metadata is damaged: a list has keys, or gaps over the limit")
+        return [children.get(at) for at in range(max(positions) + 1)]
+
+    return finish(root)
+
+
+def _mend_optimizer(state: dict[Any, Any]) -> dict[Any, Any]:
+    """Saving turns keys into text and drops empty dicts. An optimizer's groups say what was so."""
+    groups = state.get("param_groups")
+    if type(groups) is not list or not state.keys() <= {"state", "param_groups"}:
+        return state
+    lists = [group.get("params") if type(group) is dict else None for group in groups]
+    if type(moments := state.get("state", {})) is not dict or not all(
+        type(each) is list for each in lists
+    ):
+        return state
+    numbers = {str(n): n for each in lists for n in each or () if type(n) is int and n < 1 << 63}
+    moments = {numbers.get(key, key): value for key, value in moments.items()}
+    return {"state": moments, "param_groups": groups}
+
+
+def _offers(folder: Folder) -> list[str]:
+    shards = folder.ending_in(_SHARD_SUFFIX)
+    if _INDEX_NAME in folder.files and (shards or len(folder.files) == 1):
+        return [_INDEX_NAME]
+    if any(map(_RANK_INDEX.fullmatch, folder.files)):
+        raise Unimplemented(
+            "this distributed checkpoint was saved with use_collectives=False, so each rank has "
+            "a state of its own",
+            folder.location.uri,
+        )
+    return shards[:1]
+
+
+def _leads_to(file: Root) -> Root | None:
+    if not file.ends_in(_SHARD_SUFFIX) or not file.file.stat_if_any():
+        return None
+    if file.directory.child(_INDEX_NAME).stat_if_any():
+        return Root(file.directory, _INDEX_NAME)
+    raise NotFound(
+        "no checkpoint: this is one rank's part of a distributed checkpoint, and its "
+        f"{_INDEX_NAME} is missing, as when a save never finished or a copy left out hidden files",
+        file.file.uri,
+    )
+
+
+DISTRIBUTED = Format(
+    recognizes=lambda root: root.name == _INDEX_NAME,
+    open=DistributedSource,
+    offers=_offers,
+    leads_to=_leads_to,
+    markers=[_INDEX_NAME],
+)

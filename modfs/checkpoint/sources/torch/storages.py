@@ -1,0 +1,213 @@
+"""Filling arrays from storages, each of which is checked against its own record's CRC."""
+
+from __future__ import annotations
+
+import math
+import threading
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from modfs.checkpoint.format.tensors import CHUNK_SIZE, bytes_of
+from modfs.checkpoint.sources.shard_files import ShardFiles
+from modfs.checkpoint.sources.torch.ranges import BLOCK_SIZE, Job, Reader, Span, run, run_one
+from modfs.checkpoint.sources.torch.records import Record, join_crcs
+from modfs.checkpoint.sources.torch.views import View
+from modfs.dtypes import DTYPES, Array
+from modfs.errors import DataLoss, NotFound
+from modfs.files.progress import Meter
+from modfs.files.tuning import is_remote
+from modfs.threads import map_in_threads
+
+_Key = TypeVar("_Key")
+
+
+class Want(NamedTuple):
+    """A view that is not empty, and where it is to go."""
+
+    name: str
+    view: View
+    out: Array | None
+    """None checks the storage and keeps nothing."""
+
+    @property
+    def nbytes(self) -> int:
+        dtype = DTYPES[self.view.dtype] if self.out is None else self.out.dtype
+        return math.prod(self.view.shape) * dtype.itemsize
+
+
+class Storages:
+    """A CRC covers a whole storage, so the first read of any part of one goes through all of it.
+
+    That read keeps a CRC for each block, and later ones fetch only the blocks that they need.
+    """
+
+    def __init__(self, files: ShardFiles, verify: bool) -> None:
+        self._files = files
+        self._verify = verify
+        # A local block is summed while its bytes are still in the processor's cache.
+        self._step = BLOCK_SIZE if is_remote(files.directory) else CHUNK_SIZE
+        self._block_crcs: dict[Record, list[int]] = {}
+        self._first_pass = threading.Lock()
+
+    def read(self, wants: Iterable[Want], meter: Meter, threads: int) -> None:
+        small: dict[Record, list[Want]] = defaultdict(list)
+        large: dict[Record, list[Want]] = defaultdict(list)
+        for want in wants:
+            storage = want.view.storage
+            if isinstance(storage, Record):
+                is_large = storage.is_stored and storage.size > CHUNK_SIZE
+                (large if is_large else small)[storage].append(want)
+            else:
+                _deliver([want], memoryview(storage), 0)
+                meter.advance(want.nbytes)
+        jobs = [Job(r.span, partial(self._read_counting, r, small[r], meter)) for r in small]
+        run(self._files, jobs, threads)
+        # Threads that each want a little of one storage leave the whole of it to the first.
+        is_shared = any(
+            self._is_unchecked(record) and 2 * sum(want.nbytes for want in wanted) <= record.size
+            for record, wanted in large.items()
+        )
+        with self._first_pass if is_shared else nullcontext():
+            self._read_in_blocks(large, meter, threads)
+
+    def read_through(self, record: Record, wants: Sequence[Want], reader: Reader) -> None:
+        """Read a storage from end to end, in this thread."""
+        record.refresh(reader)
+        crc, by_block = 0, _by_block(wants)
+        for number, block in enumerate(record.blocks(reader)):
+            crc = zlib.crc32(block, crc) if self._verify else 0
+            _deliver(by_block.get(number, ()), block, number * BLOCK_SIZE)
+        if self._verify and record.crc not in (None, crc):
+            raise _mismatch(record, wants)
+
+    def map(self, views: Mapping[_Key, View], threads: int) -> dict[_Key, Array]:
+        """Map the views that lie in sound storages as they would in memory. `read` has the rest."""
+        mappable = {
+            key: (view, view.storage)
+            for key, view in views.items()
+            if isinstance(view.storage, Record) and view.storage.is_stored and view.is_verbatim
+        }
+        records = list(dict.fromkeys(record for _, record in mappable.values()))
+        starts = self._locate(records, threads)
+        regions = {name: self._open_region(name) for name in {record.file for record in records}}
+
+        def check(record: Record) -> Array | None:
+            memory = regions[record.file][starts[record] :][: record.size]
+            is_sound = not self._verify or record.crc in (None, zlib.crc32(memory.data))
+            return memory if is_sound and len(memory) == record.size else None
+
+        sound = dict(zip(records, map_in_threads(check, records, threads), strict=True))
+        return {
+            key: memory[view.offset : view.stop].view(DTYPES[view.dtype]).reshape(view.shape)
+            for key, (view, record) in mappable.items()
+            if (memory := sound[record]) is not None
+            and starts[record] % DTYPES[view.dtype].itemsize == 0
+        }
+
+    def _open_region(self, name: str) -> Array:
+        try:
+            region = self._files.directory.child(name).open_region(copy_on_write=True)
+        except NotFound as error:
+            raise self._files.missing(name) from error
+        return np.frombuffer(region, np.uint8)
+
+    def _locate(self, records: Collection[Record], threads: int) -> dict[Record, int]:
+        def locate(record: Record, reader: Reader) -> int:
+            record.refresh(reader)
+            return record.locate(reader)
+
+        jobs = [Job(Span(r.file, 0, 0), partial(locate, r)) for r in records]
+        is_slow = is_remote(self._files.directory)
+        return dict(zip(records, run(self._files, jobs, threads if is_slow else 1), strict=True))
+
+    def _read_counting(
+        self, record: Record, wants: Sequence[Want], meter: Meter, reader: Reader
+    ) -> None:
+        self.read_through(record, wants, reader)
+        meter.advance(sum(want.nbytes for want in wants))
+
+    def _is_unchecked(self, record: Record) -> bool:
+        return self._verify and record.crc is not None and record not in self._block_crcs
+
+    def _read_in_blocks(self, wants: dict[Record, list[Want]], meter: Meter, threads: int) -> None:
+        starts = self._locate(wants, threads)
+        jobs: list[Job] = []
+        unchecked: dict[Record, slice] = {}
+        for record, wanted in wants.items():
+            start, by_block = starts[record], _by_block(wanted)
+            numbers: Sequence[int] = sorted(by_block)
+            if self._is_unchecked(record):
+                numbers = range(-(-record.size // BLOCK_SIZE))
+                unchecked[record] = slice(len(jobs), len(jobs) + len(numbers))
+            share, rest = divmod(sum(want.nbytes for want in wanted), len(numbers))
+            for number in numbers:
+                work = partial(self._read_block, record, start, number, by_block.get(number, []))
+                jobs.append(Job(Span(record.file, 0, 0), partial(work, meter, share + rest)))
+                rest = 0
+        crcs = run(self._files, jobs, threads)
+        for record, blocks in unchecked.items():
+            if join_crcs(crcs[blocks], record.size) == record.crc:
+                self._block_crcs[record] = crcs[blocks]
+            else:
+                run_one(self._files, record.file, partial(self.read_through, record, wants[record]))
+
+    def _read_block(
+        self,
+        record: Record,
+        start: int,
+        number: int,
+        wants: Sequence[Want],
+        meter: Meter,
+        share: int,
+        reader: Reader,
+    ) -> int:
+        """Deliver one block of a storage whose bytes begin at `start`, and return its CRC."""
+        first = number * BLOCK_SIZE
+        size = min(BLOCK_SIZE, record.size - first)
+        direct = _memory_for(wants[0], first, size) if len(wants) == 1 else None
+        block, crc = (np.empty(size, np.uint8) if direct is None else direct).data, 0
+        for at in range(0, size, self._step):
+            part = block[at : at + self._step]
+            reader.fill(start + first + at, part)
+            crc = zlib.crc32(part, crc) if self._verify and record.crc is not None else 0
+        if (known := self._block_crcs.get(record)) and known[number] != crc:
+            raise _mismatch(record, wants)
+        if direct is None:
+            _deliver(wants, block, first)
+        meter.advance(share)
+        return crc
+
+
+def _by_block(wants: Iterable[Want]) -> dict[int, list[Want]]:
+    blocks = defaultdict(list)
+    for want in wants:
+        for number in range(want.view.offset // BLOCK_SIZE, (want.view.stop - 1) // BLOCK_SIZE + 1):
+            blocks[number].append(want)
+    return blocks
+
+
+def _memory_for(want: Want, start: int, size: int) -> Array | None:
+    """Return the part of the target that can take a block as it is, if any can."""
+    _, view, out = want
+    if out is None or not out.flags.c_contiguous or out.dtype != DTYPES[view.dtype]:
+        return None
+    if not (view.is_verbatim and view.offset <= start and start + size <= view.stop):
+        return None
+    return bytes_of(out)[start - view.offset :][:size]
+
+
+def _deliver(wants: Iterable[Want], block: memoryview, start: int) -> None:
+    for _, view, out in wants:
+        if out is not None:
+            view.scatter(block, start, out)
+
+
+def _mismatch(record: Record, wants: Sequence[Want]) -> DataLoss:
+    what = f"the tensor {wants[0].name!r:.200}" if wants else "a storage"
+    return DataLoss(f"{what} fails its checksum, the CRC of {record}")
