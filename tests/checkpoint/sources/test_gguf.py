@@ -100,7 +100,7 @@ def test_a_part_stands_for_the_whole_model_and_never_alone(tmp_path):
     for uri in [tmp_path, *parts]:
         assert_same(checkpoint.load(uri), STATE)
     parts[2].rename(tmp_path / "renamed.gguf")
-    with pytest.raises(DataLoss, match=f"missing.*|{parts[2].name}"):
+    with pytest.raises(DataLoss, match=f"{parts[2].name}.*missing"):
         checkpoint.load(parts[1])
     with pytest.raises(InvalidArgument, match="one of 4 parts"):
         checkpoint.load(tmp_path / "renamed.gguf")
@@ -131,6 +131,7 @@ FIELD = struct.pack("<4sIQQQc", b"GGUF", 3, 0, 1, 1, b"k")
     ("data", "error", "cause"),
     [
         (LFS_POINTER, DataLoss, "Git LFS"),
+        (b"tjgg" + bytes(40), Unimplemented, "from before GGUF"),
         (struct.pack("<4sIQQ", b"GGUF", 3, 1 << 60, 0), DataLoss, "cut short"),
         (struct.pack("<4sIQQ", b"GGUF", 1, 0, 0), Unimplemented, "version 1 of GGUF"),
         (FIELD + struct.pack("<IIQ", 9, 8, 1 << 50), DataLoss, "cut short"),
@@ -143,6 +144,16 @@ def test_a_file_past_a_limit_or_with_a_false_count_is_refused(tmp_path, data, er
     (tmp_path / "m.gguf").write_bytes(data)
     with pytest.raises(error, match=cause):
         checkpoint.load(tmp_path / "m.gguf")
+
+
+def test_a_changed_count_or_shape_shows_in_the_layout(tmp_path):
+    sound = write(path := tmp_path / "m.gguf", STATE).read_bytes()
+    path.write_bytes(sound[:8] + bytes([len(STATE) - 1]) + sound[9:])
+    with pytest.raises(DataLoss, match="follow the last tensor"):
+        checkpoint.load(path)
+    path.write_bytes(sound.replace(struct.pack("<3Q", 4, 3, 2), struct.pack("<3Q", 4, 1, 2), 1))
+    with pytest.raises(DataLoss, match="does not begin where"):
+        checkpoint.load(path)
 
 
 def test_corruption_never_escapes_as_another_error(tmp_path, memory_root):

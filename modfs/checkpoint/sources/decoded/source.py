@@ -19,8 +19,9 @@ from modfs.checkpoint.sources.base import ReadTarget, Source
 from modfs.checkpoint.sources.decoded.extents import ExtentFiles, read_twice
 from modfs.checkpoint.sources.decoded.runs import Cursor, Decoder, Part
 from modfs.checkpoint.sources.formats import Root
+from modfs.checkpoint.sources.unreadable import refuse_if_known
 from modfs.dtypes import DTYPES, Array
-from modfs.errors import InvalidArgument
+from modfs.errors import DataLoss, InvalidArgument
 from modfs.files.progress import Meter
 from modfs.files.tuning import threads_for
 from modfs.threads import map_in_threads
@@ -47,8 +48,10 @@ class DecodedSource(Source):
             self.tensors = tensors_in(self.skeleton)
             for tensor, piece in zip(self.tensors, flatten(self.skeleton).tensors, strict=True):
                 tensor.name = piece.key  # As a save would name it.
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, DataLoss):  # It may be a healthy file with a misleading name.
+                refuse_if_known(root.head, root.file.uri)
             raise
 
     @abstractmethod

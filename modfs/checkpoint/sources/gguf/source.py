@@ -85,14 +85,7 @@ class GGUFSource(DecodedSource):
         return dict(zip(names, headers, strict=True))
 
     def _add_tensors(self, skeleton: dict[str, Any], name: str, header: Header) -> None:
-        end = 0
-        for entry in sorted(
-            header.tensors, key=lambda entry: (entry.offset, math.prod(entry.shape))
-        ):
-            size = _stored_size(entry)
-            if entry.offset < end or entry.offset % header.alignment:
-                raise ValueError(f"{entry.name!r} overlaps another tensor, or is not aligned")
-            end = entry.offset + (size or 0)
+        _check_layout(header, self._files.whole(name).size)
         for entry in header.tensors:
             if entry.name in skeleton:
                 raise ValueError(f"{entry.name!r} is there twice")
@@ -147,6 +140,18 @@ def _stored_size(entry: TensorEntry) -> int | None:
     if not entry.shape or entry.shape[-1] % elements:
         raise ValueError(f"the rows of {entry.name!r} are not whole blocks of {elements}")
     return int(math.prod(entry.shape) // elements * size)
+
+
+def _check_layout(header: Header, file_size: int) -> None:
+    """Require tensors to follow one another. With no checksum, only that shows a changed count."""
+    end: int | None = 0
+    for entry in sorted(header.tensors, key=lambda entry: (entry.offset, math.prod(entry.shape))):
+        if end not in (None, entry.offset):
+            raise ValueError(f"{entry.name!r} does not begin where the tensor before it ends")
+        size = _stored_size(entry)
+        end = None if size is None else header.aligned(entry.offset + size)
+    if end is not None and file_size > header.size + end:
+        raise ValueError(f"{file_size - header.size - end} bytes follow the last tensor")
 
 
 def _offers(folder: Folder) -> list[str]:

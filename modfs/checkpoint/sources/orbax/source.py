@@ -9,7 +9,7 @@ from typing import Any
 from modfs.checkpoint.format.names import join
 from modfs.checkpoint.sources.decoded.source import SKIPPED, DecodedSource
 from modfs.checkpoint.sources.flax.msgpack import SIGN
-from modfs.checkpoint.sources.formats import Folder, Format, Root
+from modfs.checkpoint.sources.formats import Folder, Format, Root, is_there
 from modfs.checkpoint.sources.orbax.pytree import AGGREGATE, METADATA, PyTree
 from modfs.checkpoint.sources.orbax.store import MANIFEST
 from modfs.errors import NotFound, Unimplemented
@@ -163,7 +163,7 @@ def _offers(folder: Folder) -> list[str]:
 def _recognizes(root: Root) -> bool:
     name = root.name.rpartition("/")[2]
     if name == AGGREGATE:
-        return bool(SIGN.match(root.head) or root.file.parent.child(METADATA).stat_if_any())
+        return bool(SIGN.match(root.head) or is_there(root.file.parent.child(METADATA)))
     return name in (METADATA, _STEP_METADATA, MANIFEST)
 
 
