@@ -18,6 +18,7 @@ from modfs.checkpoint.sources.flax.source import FLAX, FlaxSource
 from modfs.checkpoint.sources.formats import DENIALS, Folder, Format, Root, is_there
 from modfs.checkpoint.sources.gguf.source import GGUF
 from modfs.checkpoint.sources.native import NativeSource
+from modfs.checkpoint.sources.numpy.source import NUMPY
 from modfs.checkpoint.sources.orbax.source import ORBAX
 from modfs.checkpoint.sources.safetensors import SafetensorsSource, shard_names
 from modfs.checkpoint.sources.tensorflow.finding import TENSORFLOW
@@ -141,6 +142,7 @@ _FORMATS = (
     SAFETENSORS,
     TENSORFLOW,
     ORBAX,
+    NUMPY,
     GGUF,
     FLAX,
     DISTRIBUTED,
