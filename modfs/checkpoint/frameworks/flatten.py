@@ -35,7 +35,6 @@ from modfs.checkpoint.protocols.kinds import ArrayKind
 from modfs.errors import InvalidArgument
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, dict, list, tuple})
-_PLAIN_KEYS = frozenset({str, int})
 _KEY = (str, int, tuple)
 
 _Place: TypeAlias = "tuple[_Place, Key] | None"
@@ -113,6 +112,8 @@ class _Encoder:
             return self._tensor(content, place, value.spec, value)
         if depth > MAX_DEPTH:
             raise _Refusal(f"it is nested more than {MAX_DEPTH} deep, or contains itself")
+        if cls is dict:
+            return self._dict(value, place, depth)
         if isinstance(value, PerRank):
             return self._rank_value(value.value, place, depth)
         if cls not in _PLAIN and callable(getattr(cls, "state_dict", None)):
@@ -183,13 +184,21 @@ class _Encoder:
         return node
 
     def _dict(self, value: dict[Any, Any], place: _Place, depth: int) -> Any:
-        keys = [
-            key if type(key) is str and key.isascii() else self._key(key, depth) for key in value
-        ]
+        keys, size, keys_change = [], 0, False
+        for key in value:
+            if type(key) is str and key.isascii():
+                keys.append(key)
+                size += len(key)
+            else:
+                keys.append(self._key(key, depth))
+                keys_change |= type(key) not in (str, int)
+        self._count_text(size)
         items: Iterable[tuple[Any, Any]] = value.items()
-        if not _PLAIN_KEYS.issuperset(map(type, value)):  # Names come from the keys as they load.
+        if keys_change:  # Names come from the keys as they load.
             items = zip(_load({"dict": [0] * len(keys), "keys": keys}), value.values(), strict=True)
         children = self._children(items, place, depth)
+        if type(value) is dict:
+            return {"dict": children, "keys": keys}
         if type(value) is StoredNamespace:
             if not all(isinstance(key, str) for key in value):
                 raise _Refusal("the name of one of its attributes is not a str")

@@ -219,7 +219,12 @@ def test_the_deepest_nesting_that_saves_also_loads(memory_root, wrap):
 
 @pytest.mark.parametrize(
     "state",
-    [[Path("a" * 600)] * 2, {("a" * 600, "b" * 600): 0}, {"a" * 600: [np.ones(1), np.ones(1)]}],
+    [
+        [Path("a" * 600)] * 2,
+        [{"a" * 600: 0}] * 2,
+        {("a" * 600, "b" * 600): 0},
+        {"a" * 600: [np.ones(1), np.ones(1)]},
+    ],
 )
 def test_long_paths_keys_and_names_count_towards_the_index(memory_root, monkeypatch, state):
     monkeypatch.setattr(flatten, "MAX_INDEX_SIZE", 1000)

@@ -1,5 +1,7 @@
 import json
 import random
+from argparse import Namespace
+from collections import deque
 
 import numpy as np
 import pytest
@@ -197,3 +199,19 @@ def test_each_rank_gets_its_own_random_state_back(file_root):
     assert len(set(launch(3, keep_own_values, file_root))) == 3
     assert "seen/2/1" in checkpoint.inspect(file_root).tensors
     assert checkpoint.load(f"{file_root}/pair") == [0, 2]
+
+
+def save_and_load_ordinary_values(rank, root):
+    own = {"seen": {rank}} if rank else None  # Rank 0's state alone would fit format 1.
+    checkpoint.save(f"{root}/one", {"own": PerRank(own)}, group=world())
+    args = Namespace(window=deque([PerRank(np.full(2, rank)), np.ones(1)], 3), names={*"abcdef"})
+    checkpoint.save(f"{root}/two", args, group=world())
+    loaded = checkpoint.load(f"{root}/two", group=world())
+    return loaded.window.maxlen, loaded.window[0].value.tolist(), loaded.names
+
+
+def test_ordinary_values_are_saved_and_loaded_by_a_group(tmp_path):
+    results = launch(2, save_and_load_ordinary_values, str(tmp_path))
+    assert results == [(3, [rank, rank], {*"abcdef"}) for rank in range(2)]
+    assert checkpoint.inspect(tmp_path / "one").format == "modfs 2"
+    assert checkpoint.load(tmp_path / "one") == {"own": [None, {"seen": {1}}]}
