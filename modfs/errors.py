@@ -71,8 +71,7 @@ class Error(Exception):
         self.message = message
         self.errno: int | None = self._default_errno
         self.strerror: str | None = message
-        self.filename: Any
-        self.uri = uri
+        self.filename: Any = redact_uri(uri) if isinstance(uri, str) else uri
 
     @property
     def uri(self) -> str | None:

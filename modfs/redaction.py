@@ -15,12 +15,12 @@ _QUERY_IN_TEXT = re.compile(rf"({_WEB}[^/?\s][^?\s]{{0,8192}}+)\?\S*", re.IGNORE
 
 def redact_uri(uri: str) -> str:
     """Return a URI as it may be shown."""
-    return _redact(uri, _QUERY_IN_URI)
+    return _redact(uri, _QUERY_IN_URI) if ":/" in uri else uri
 
 
 def redact_text(text: str) -> str:
     """Return a message with each URL in it as it may be shown."""
-    return _redact(text, _QUERY_IN_TEXT)
+    return _redact(text, _QUERY_IN_TEXT) if ":/" in text else text
 
 
 def _redact(text: str, query: re.Pattern[str]) -> str:

@@ -298,7 +298,7 @@ class _Encoder:
         parent, key = place
         if parent is not self._parent:
             self._parent, self._parent_name = parent, _spell(parent)
-        name = join(self._parent_name, key)
+        name = key if parent is None and type(key) is str else join(self._parent_name, key)
         self._count_text(len(name))
         return name
 

@@ -44,7 +44,7 @@ class TensorInfo(NamedTuple):
 
 class _SummaryFields(NamedTuple):
     format: str
-    """`modfs 1`, or the name of another tool's format, such as `safetensors` or `orbax`."""
+    """`modfs 1`, `modfs 2`, or another tool's format, such as `safetensors` or `orbax`."""
     save_id: str | None
     tensors: dict[str, TensorInfo]
     shards: dict[str, int]

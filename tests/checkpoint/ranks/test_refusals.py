@@ -1,6 +1,8 @@
 import os
 import signal
 import time
+from argparse import Namespace
+from collections import deque
 
 import numpy as np
 import pytest
@@ -29,6 +31,9 @@ def save_bad_states(rank, root):
         ({"a": [0, 1.0 if odd else 1]}, "'a/1' has 1 on rank 0, but 1.0"),
         ({"a": 1} | ({"b": 2} if odd else {}), "'b' has nothing on rank 0"),
         ({"a": 1, "b": 1} if odd else {"b": 1, "a": 1}, "has the keys"),
+        ({"a": Namespace(b={(1, 2): odd})}, r"'a/b/\(1, 2\)' has false on rank 0"),
+        ({"a": deque([1], 5 + odd)}, "'a' has the maxlen 5 on rank 0"),
+        ({"a": {1, 2 + odd}}, "'a' has .*set"),
         ({"a": PerRank(1) if odd else 1}, "a PerRank on rank 2"),
         ({"w": np.ones(2 + odd)}, r"shape \[2\] on rank 0.*shape \[3\] on rank 2"),
         ({"w": np.arange(9) + odd}, "'w' differs between ranks 0 and 2.*PerRank"),
