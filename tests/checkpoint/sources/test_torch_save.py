@@ -314,6 +314,15 @@ def test_converting_views_does_not_read_their_storage_for_each(tmp_path, monkeyp
     assert_equal(checkpoint.load(tmp_path / "ours"), state)
 
 
+@pytest.mark.parametrize("keys", [None, ["0", "2", "3"]])
+def test_neighbours_in_one_storage_each_get_their_own_bytes(tmp_path, keys):
+    parts = torch.arange(2_500_000, dtype=torch.int32).split(700_001)
+    state = {str(n): parts[n] for n in (3, 0, 2, 1)}
+    torch.save(state, tmp_path / "a.pt")
+    expected = {key: state[key] for key in keys or state}
+    assert_equal(checkpoint.load(tmp_path / "a.pt", keys=keys), expected)
+
+
 def test_a_tensor_too_large_to_hold_converts_in_parts(tmp_path, views, monkeypatch):
     torch.save(views, tmp_path / "a.pt")
     monkeypatch.setattr(base, "_MAX_HELD", 3 * MIB)

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from modfs.checkpoint.format.tensors import CHUNK_SIZE, bytes_of
+from modfs.checkpoint.format.tensors import CHUNK_SIZE, SMALL, bytes_of
 from modfs.checkpoint.sources.shard_files import ShardFiles
 from modfs.checkpoint.sources.torch.ranges import BLOCK_SIZE, Job, Reader, Span, run, run_one
 from modfs.checkpoint.sources.torch.records import Record, join_crcs
@@ -52,6 +52,8 @@ class Storages:
         self._verify = verify
         # A local block is summed while its bytes are still in the processor's cache.
         self._step = BLOCK_SIZE if is_remote(files.directory) else CHUNK_SIZE
+        # Each run of a block that goes straight to its target is a request of its own.
+        self._most_runs = 1 if is_remote(files.directory) else BLOCK_SIZE // SMALL
         self._block_crcs: dict[Record, list[int]] = {}
         self._first_pass = threading.Lock()
 
@@ -170,16 +172,17 @@ class Storages:
         """Deliver one block of a storage whose bytes begin at `start`, and return its CRC."""
         first = number * BLOCK_SIZE
         size = min(BLOCK_SIZE, record.size - first)
-        direct = _memory_for(wants[0], first, size) if len(wants) == 1 else None
-        block, crc = (np.empty(size, np.uint8) if direct is None else direct).data, 0
-        for at in range(0, size, self._step):
-            part = block[at : at + self._step]
-            reader.fill(start + first + at, part)
+        direct = _memory_for(wants, first, size) if len(wants) <= self._most_runs else None
+        runs = direct or [np.empty(size, np.uint8).data]
+        crc, position = 0, start + first
+        for part in (r[at : at + self._step] for r in runs for at in range(0, len(r), self._step)):
+            reader.fill(position, part)
+            position += len(part)
             crc = zlib.crc32(part, crc) if self._verify and record.crc is not None else 0
         if (known := self._block_crcs.get(record)) and known[number] != crc:
             raise _mismatch(record, wants)
         if direct is None:
-            _deliver(wants, block, first)
+            _deliver(wants, runs[0], first)
         meter.advance(share)
         return crc
 
@@ -192,14 +195,17 @@ def _by_block(wants: Iterable[Want]) -> dict[int, list[Want]]:
     return blocks
 
 
-def _memory_for(want: Want, start: int, size: int) -> Array | None:
-    """Return the part of the target that can take a block as it is, if any can."""
-    _, view, out = want
-    if out is None or not out.flags.c_contiguous or out.dtype != DTYPES[view.dtype]:
-        return None
-    if not (view.is_verbatim and view.offset <= start and start + size <= view.stop):
-        return None
-    return bytes_of(out)[start - view.offset :][:size]
+def _memory_for(wants: Sequence[Want], start: int, size: int) -> list[memoryview] | None:
+    """Return the parts of the targets that, end to end, can take a block as it is, if any can."""
+    runs, reach = [], start
+    for _, view, out in sorted(wants, key=lambda want: want.view.offset):
+        if out is None or not out.flags.c_contiguous or out.dtype != DTYPES[view.dtype]:
+            return None
+        if not view.is_verbatim or max(view.offset, start) != reach:
+            return None
+        runs.append(bytes_of(out).data[reach - view.offset : start + size - view.offset])
+        reach += len(runs[-1])
+    return runs if reach == start + size else None
 
 
 def _deliver(wants: Iterable[Want], block: memoryview, start: int) -> None:
