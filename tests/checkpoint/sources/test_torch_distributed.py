@@ -1,6 +1,7 @@
 """PyTorch's distributed checkpoint, as `torch.distributed.checkpoint.save` writes it."""
 
 import argparse
+import collections
 import pickle
 import random
 import shutil
@@ -115,14 +116,16 @@ def test_metadata_that_swaps_in_another_ranks_file_is_refused(sharded):
         checkpoint.load(sharded)
 
 
-def test_keys_fetch_no_other_tensor(tmp_path, monkeypatch):
+def test_keys_fetch_no_other_tensor_or_value(tmp_path, monkeypatch):
     dcp.save(
-        {"w": GRID, "large": LARGE, "pair": (LARGE + 1, 0), "n": 1}, checkpoint_id=tmp_path / "a"
+        {"w": GRID, "large": LARGE, "pair": (GRID, LARGE + 1), "blob": b"x" * 100_000, "n": 1},
+        checkpoint_id=tmp_path / "a",
     )
     with bytes_read(monkeypatch) as sizes:
+        assert_equal(checkpoint.load(tmp_path / "a", keys="pair/0"), {"pair": {0: GRID}})
         assert_equal(checkpoint.load(tmp_path / "a", keys=["w", "n"]), {"w": GRID, "n": 1})
         checkpoint.convert(tmp_path / "a", tmp_path / "w.safetensors", keys="w")
-    assert sum(sizes) < 30_000
+    assert sum(sizes) < 50_000
 
 
 @pytest.mark.parametrize("make", [torch.optim.AdamW, torch.optim.SGD])
@@ -188,6 +191,13 @@ def test_neighbouring_small_entries_come_in_one_request(tmp_path, monkeypatch):
     with bytes_read(monkeypatch) as sizes:
         assert_equal(checkpoint.load(tmp_path), state)
     assert len(sizes) <= 3
+
+
+def test_places_in_a_chain_of_maps_load(sharded):
+    edit_metadata(
+        sharded, lambda m: setattr(m, "planner_data", collections.ChainMap({}, m.planner_data))
+    )
+    assert_equal(checkpoint.load(sharded), EVERYTHING)
 
 
 def test_the_metadata_runs_no_code(sharded):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial, reduce
 from typing import Any
 
@@ -45,21 +45,42 @@ class DistributedSource(ViewSource):
         self._chunks: dict[StoredTensor, Sequence[tuple[Box, Span]]] = {}
         self._views: dict[Span, View] = {}
         self._has_crcs = True
-        self.skipped = self._outline.skipped
+        self._uri = root.file.uri
+        self._skeleton: Any = None
         try:
-            entries, self.files = self._read_metadata(root)
-            check_tensor_count(len(entries), root.file.uri)
-            values = [entry.value for entry in entries if entry.value]
-            self._check_files({span.file for span in values})
-            jobs = [Job(_ahead(span), partial(self._open, span)) for span in values]
-            saved = dict(zip(values, run(self._files, jobs, self._threads), strict=True))
-            self.skeleton = _nest([(e.path, self._leaf(e, saved)) for e in entries])
-            self.tensors = self._outline.name_tensors(self.skeleton)
-        except BaseException as error:
+            with self._blaming_metadata():
+                self._entries, self.files = self._read_metadata(root)
+                check_tensor_count(len(self._entries), self._uri)
+                self._leaves = [None if e.value else self._tensor(e) for e in self._entries]
+        except BaseException:
             self.close()
-            if isinstance(error, DataLoss | Unimplemented):
-                error.uri = error.uri or root.file.uri
             raise
+        self.tensors = list(self._chunks)  # Those inside values join them as the values are read.
+
+    def require(self, keys: Sequence[str] | None) -> None:
+        """Read the values that lie at, above or below the keys. None stands for each other one."""
+        if self._skeleton is not None:
+            return
+        spans = [e.value for e in self._entries if e.value and _is_wanted(e, keys)]
+        self._check_files({span.file for span in spans})
+        jobs = [Job(_ahead(span), partial(self._open, span)) for span in spans]
+        saved = dict(zip(spans, run(self._files, jobs, self._threads), strict=True))
+        with self._blaming_metadata():
+            for at, entry in enumerate(self._entries):
+                if entry.value and (value := saved.get(entry.value)):
+                    self._leaves[at] = self._outline.add(value, _place(entry), len(entry.path))
+            self._skeleton = _nest(zip((e.path for e in self._entries), self._leaves, strict=True))
+            self.tensors = self._outline.name_tensors(self._skeleton)
+
+    @property
+    def skeleton(self) -> Any:
+        self.require(None)
+        return self._skeleton
+
+    @property
+    def skipped(self) -> dict[str, str]:  # type: ignore[override]
+        self.require(None)
+        return self._outline.skipped
 
     @property
     def unchecked(self) -> str:  # type: ignore[override]
@@ -72,6 +93,14 @@ class DistributedSource(ViewSource):
     def prepare(self, tensors: Sequence[StoredTensor]) -> None:
         needed = {span.file for t in tensors for _, span in self._chunks.get(t, ())}
         self._check_files(self.files if len(tensors) == len(self.tensors) else needed)
+
+    @contextmanager
+    def _blaming_metadata(self) -> Iterator[None]:
+        try:
+            yield
+        except (DataLoss, Unimplemented) as error:
+            error.uri = error.uri or self._uri
+            raise
 
     def _check_files(self, names: Collection[str]) -> None:
         def check(name: str) -> None:
@@ -94,10 +123,8 @@ class DistributedSource(ViewSource):
         self._has_crcs &= saved.has_crcs
         return saved
 
-    def _leaf(self, entry: Entry, saved: dict[Span, Saved]) -> Any:
-        place = reduce(Place, entry.path[1:], Place(None, entry.path[0]))
-        if entry.value:
-            return self._outline.add(saved[entry.value], place, len(entry.path))
+    def _tensor(self, entry: Entry) -> Any:
+        place = _place(entry)
         try:
             spec = make_spec("torch", torch_dtype(entry.dtype), entry.shape)
         except Skip as skip:
@@ -169,6 +196,17 @@ class DistributedSource(ViewSource):
         return found.view
 
 
+def _place(entry: Entry) -> Place:
+    return reduce(Place, entry.path[1:], Place(None, entry.path[0]))
+
+
+def _is_wanted(entry: Entry, keys: Sequence[str] | None) -> bool:
+    if keys is None or entry.path[-1] == "params":  # These tell an optimizer's keys.
+        return True
+    name = "/".join(map(str, entry.path)) + "/"
+    return any(name.startswith(f"{key}/") or f"{key}/".startswith(name) for key in keys)
+
+
 def _contradicted(name: str) -> DataLoss:
     return DataLoss(f"a chunk of {name!r:.200} is not what {_INDEX_NAME} describes")
 
@@ -190,7 +228,7 @@ class _Branch(dict[str | int, Any]):
     """A dict or list of the state, while its entries are gathered."""
 
 
-def _nest(leaves: Sequence[tuple[Sequence[str | int], Any]]) -> Any:
+def _nest(leaves: Iterable[tuple[Sequence[str | int], Any]]) -> Any:
     root = _Branch()
     for (*steps, last), leaf in leaves:
         branch = root
