@@ -189,8 +189,9 @@ def _find_on_web(location: Location) -> Root | None:
         return prefixed
     if is_there(location.child(INDEX_NAME)):
         return None
-    if is_there(location.child(SINGLE_NAME)):
-        return Root(location, SINGLE_NAME)
+    for name in dict.fromkeys([SINGLE_NAME, *(name for each in _FORMATS for name in each.markers)]):
+        if is_there(location.child(name)):
+            return _follow(root := Root(location, name)) or root
     if not is_file:
         location.stat_if_any()  # If the URL itself is denied, that is the error to report.
     return file if is_file else None

@@ -67,6 +67,7 @@ def site(tmp_path):
         '{"weight_map": {"w": "model-00001-of-00001.safetensors"}}'
     )
     shutil.copy(root / "single/model.safetensors", root / "download")
+    np.savez(root / "weights.npz", **WEIGHTS)
     torch.save({"w": torch.from_numpy(WEIGHTS["w"])}, root / "weights.pt")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.root, server.absent, server.logins = root, 403, set()
@@ -106,16 +107,18 @@ def test_a_checkpoint_loads_however_the_server_answers_for_what_is_no_file(site,
     for name in (
         *("ours", "ours/", "ours/model.safetensors.index.json", "single", "sharded"),
         *("single/model.safetensors", "sharded/model.safetensors.index.json"),
-        *("weights.pt", "download"),
+        *("weights.pt", "download", "weights.npz"),
     ):
         assert checkpoint.load(f"{site.url}/{name}{QUERY}")["w"].tolist() == [0, 1, 2, 3], name
     assert site.logins == {"Basic dXNlcjpQQVNTV09SRA=="}
 
 
-def test_a_prefix_a_path_object_and_a_bare_host_keep_their_query(site):
+def test_a_prefix_a_saved_model_a_path_object_and_a_bare_host_keep_their_query(site):
     shutil.copytree(TENSORFLOW, site.root, dirs_exist_ok=True)
     expected = checkpoint.inspect(TENSORFLOW).tensors
     assert checkpoint.inspect(f"{site.url}/ckpt{QUERY}").tensors == expected
+    shutil.copytree(TENSORFLOW.parent / "saved_model", site.root / "saved")
+    assert checkpoint.inspect(f"{site.url}/saved{QUERY}") == checkpoint.inspect(site.root / "saved")
     assert checkpoint.verify(UPath(f"{site.url}/ours{QUERY}")).tensors == 1
     site.root /= "ours"
     assert checkpoint.verify(site.url + QUERY).tensors == 1
