@@ -27,6 +27,7 @@ def run(bench: Bench) -> None:
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         _stall(bench)
         _many_tensors(bench)
+        _restore(bench)
         _few_tensors(bench)
 
 
@@ -80,6 +81,17 @@ def _many_tensors(bench: Bench) -> None:
         # Four times the tensors take 4x if time is linear, and 16x if it is quadratic.
         at_most={"safetensors": 2, fewer: 5},
         rounds=3,
+    )
+
+
+def _restore(bench: Bench) -> None:
+    state, root = _small_tensors(MANY), bench.scratch / "restore"
+    checkpoint.save(root, state)
+    bench.compare(
+        f"Restore of {MANY:,} small tensors, warm cache",
+        {"load": partial(checkpoint.load, root), "modfs": partial(checkpoint.restore, root, state)},
+        at_most={"load": 1.5},
+        rounds=5,
     )
 
 

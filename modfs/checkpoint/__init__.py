@@ -3,6 +3,7 @@
 from modfs.checkpoint.converting import convert
 from modfs.checkpoint.exporting.calls import export
 from modfs.checkpoint.loading.calls import Summary, TensorInfo, Verification, inspect, load, verify
+from modfs.checkpoint.loading.comparing import Comparison, compare
 from modfs.checkpoint.loading.restore import restore
 from modfs.checkpoint.manager.garbage import gc
 from modfs.checkpoint.manager.manager import Manager
@@ -14,12 +15,14 @@ from modfs.checkpoint.saving.queue import release_staging
 
 __all__ = [
     "ArrayKind",
+    "Comparison",
     "Host",
     "Manager",
     "PerRank",
     "Summary",
     "TensorInfo",
     "Verification",
+    "compare",
     "convert",
     "export",
     "gc",

@@ -70,3 +70,8 @@ def rewrite_index(root, edit):
     text = json.dumps(document, separators=(",", ":")).encode()
     sealed = text[:22] + xxhash.xxh3_64_hexdigest(text[38:]).encode() + text[38:]
     modfs.write_bytes(f"{root}/{INDEX}", sealed)
+
+
+def restored(root, state, into, **options):
+    checkpoint.save(root, state)
+    return checkpoint.restore(root, into, **options)

@@ -26,9 +26,9 @@ from modfs.checkpoint.format.tree import (
     decode,
 )
 from modfs.checkpoint.format.values import SCALAR, encode_value, is_plain_value
-from modfs.checkpoint.frameworks.lookup import kind_of
+from modfs.checkpoint.frameworks.lookup import kind_of, parts_of
 from modfs.checkpoint.frameworks.numpy import array_chunks
-from modfs.checkpoint.frameworks.objects import pytree_node, random_state
+from modfs.checkpoint.frameworks.objects import random_state
 from modfs.checkpoint.per_rank import PerRank
 from modfs.checkpoint.protocols.hosts import Hosted
 from modfs.checkpoint.protocols.kinds import ArrayKind
@@ -129,8 +129,8 @@ class _Encoder:
             return self._array(kind, value, place)
         if generator := random_state(value):
             return self.encode(generator.get(), place, depth + 1)
-        if node := pytree_node(value):
-            return self._dict(node.children, place, depth)
+        if parts := parts_of(value):
+            return self._dict(parts.children, place, depth)
         if not isinstance(value, type) and callable(getattr(value, "state_dict", None)):
             return self.encode(value.state_dict(), place, depth + 1)  # A proxy forwards it.
         return self._ordinary(value, place, depth)

@@ -9,7 +9,9 @@ from typing import Any
 
 from modfs.caller import warn
 from modfs.checkpoint.format.tensors import JAX_KEY_PREFIX
+from modfs.checkpoint.frameworks.keras import KERAS, keras_parts
 from modfs.checkpoint.frameworks.numpy import NUMPY
+from modfs.checkpoint.frameworks.objects import Parts
 from modfs.checkpoint.protocols.kinds import ArrayKind
 from modfs.checkpoint.protocols.team import ALONE, Team
 from modfs.errors import Unimplemented
@@ -21,6 +23,34 @@ _installed = Loader("modfs.array_kinds", "the kind {}")
 def kind_of(cls: type) -> ArrayKind | None:
     """Return the kind that owns a class, if any does."""
     return next((kind for kind in _candidates() if kind.owns(cls)), None)
+
+
+def abstract_kind(value: Any) -> ArrayKind | None:
+    """Return the kind that restores into an array which has a dtype and a shape, and no values."""
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        from modfs.checkpoint.frameworks.torch.meta import META
+
+        return META if META.is_abstract(value) else None
+    if (jax := sys.modules.get("jax")) and isinstance(value, jax.ShapeDtypeStruct):
+        from modfs.checkpoint.frameworks.jax.arrays import AbstractKind
+
+        return AbstractKind(value)
+    return None
+
+
+def parts_of(value: Any) -> Parts | None:
+    """Take apart a tensor subclass, an object of Keras, or a class that is registered with JAX."""
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        from modfs.checkpoint.frameworks.torch.subclasses import subclass_parts
+
+        return subclass_parts(value)
+    if parts := keras_parts(value):
+        return parts
+    if sys.modules.get("jax"):
+        from modfs.checkpoint.frameworks.jax.pytrees import pytree_parts
+
+        return pytree_parts(value)
+    return None
 
 
 @functools.cache
@@ -57,6 +87,7 @@ def _candidates() -> Iterator[ArrayKind]:
     """
     yield NUMPY
     yield from (kind_named(name) for name in ("torch", "jax") if sys.modules.get(name))
+    yield KERAS
     for name in _installed.names():
         try:
             if name != "modfs" or "modfs.runtime" in sys.modules:

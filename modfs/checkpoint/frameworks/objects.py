@@ -1,15 +1,15 @@
-"""The objects that hold state and have no `state_dict`: random generators and JAX's pytrees."""
+"""The ways in which an object holds state: a `state_dict`, a generator's state, or parts."""
 
 from __future__ import annotations
 
 import random
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from modfs.checkpoint.format.tensors import StoredTensor
+from modfs.checkpoint.format.tensors import Shape, StoredTensor
 
 
 class AsSaved:
@@ -57,28 +57,53 @@ def algorithm_of(state: Any) -> str | None:
     return None
 
 
-class PytreeNode(NamedTuple):
-    """One level of a class that is registered with JAX."""
+class Parts(NamedTuple):
+    """One level of an object that is saved as a dict of its children."""
 
     children: dict[Any, Any]
-    rebuild: Callable[[Iterable[Any]], Any]
+    rebuild: Callable[[dict[Any, Any]], Any]
+    """Given new children, returns what stands in the object's place."""
+    expect: Callable[[dict[Any, Any]], dict[Any, Any] | str] | None = None
+    """Given what was saved, returns the children to restore into, or why there are none."""
+    is_live: bool = False
+    """Whether `rebuild` changes the object itself, so that places which share it stay tied."""
 
 
-def pytree_node(value: Any) -> PytreeNode | None:
-    if not (jax := sys.modules.get("jax")):
+class Refusal(NamedTuple):
+    """Why none of a saved state is good for an object."""
+
+    key: str
+    verdict: str
+    reason: str
+    shapes: tuple[Shape, Shape] | None = None
+
+
+class Loader:
+    """Restores an object through its `state_dict` and `load_state_dict`."""
+
+    is_module = False
+    may_take_more = True
+    """Whether it may take a state that is unlike `state`."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+        self.state = target.state_dict()
+        """What to restore into."""
+
+    def names_for(self, saved: dict[Any, Any]) -> dict[Any, Any] | None:
+        """Map the saved keys to the object's, if it spells them in a way of its own."""
         return None
-    is_root = iter([True])
-    pairs, structure = jax.tree_util.tree_flatten_with_path(
-        value, is_leaf=lambda _: not next(is_root, False)
-    )
-    if structure.node_data() is None:
+
+    def expect(self, saved: Any) -> Refusal | None:
+        """Add to `state` what a fresh object does not show."""
         return None
-    children = {_plain_key(key): child for (key,), child in pairs}
-    if len(children) < len(pairs):
-        children = dict(enumerate(child for _, child in pairs))
-    return PytreeNode(children, structure.unflatten)
 
+    def materialize(self, outcome_of: Callable[[Any], Any]) -> None:
+        """Give the object's arrays that had no memory what was read for them."""
 
-def _plain_key(entry: Any) -> str | int:
-    key = next((getattr(entry, a) for a in ("name", "key", "idx") if hasattr(entry, a)), entry)
-    return key if type(key) in (str, int) else str(key)
+    def load(self, state: Any) -> None:
+        self.target.load_state_dict(state)
+
+    def caution(self) -> str | None:
+        """Say what the loaded object still lacks."""
+        return None

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from modfs.checkpoint.format.tensors import Box, StoredTensor
 from modfs.checkpoint.frameworks.lookup import kind_named
 from modfs.checkpoint.loading.batches import BatchedRead, read_in_batches
+from modfs.checkpoint.loading.casting import cast
 from modfs.checkpoint.loading.hosts import HostedRead, hosts_can_read, read_on_hosts
 from modfs.checkpoint.protocols.kinds import ArrayKind
 from modfs.checkpoint.sources import ReadTarget, Source
@@ -16,16 +18,21 @@ from modfs.files.location import Location
 from modfs.files.progress import Meter, Progress
 
 
+class SavedApart(Exception):
+    """Memory that is bound for one tensor, `args[0]`, is asked to take another."""
+
+
 class Reads:
     """Collects reads, and touches nothing until `run`."""
 
     def __init__(self) -> None:
         self._direct: list[ReadTarget] = []
-        self._overwritten: list[tuple[ArrayKind, Any]] = []
+        self._overwritten: dict[ArrayKind, list[Any]] = defaultdict(list)
         self._batched: list[BatchedRead] = []
         self._hosted: list[HostedRead] = []
         self._origins: dict[Hashable, StoredTensor] = {}
-        self._fresh: dict[StoredTensor, Any] = {}
+        self._replacements: dict[Hashable, list[Any]] = {}
+        self._fresh: dict[Hashable, Any] = {}
 
     @property
     def tensors(self) -> list[StoredTensor]:
@@ -33,53 +40,85 @@ class Reads:
         wanted += [each.fallback.tensor for each in self._hosted]
         return list(dict.fromkeys(wanted))
 
-    def origin(self, kind: ArrayKind, array: Any) -> StoredTensor | None:
-        """Return the tensor that is already bound for this array's memory."""
-        return self._origins.get(_tie(kind, array))
+    def into(
+        self, kind: ArrayKind, array: Any, tensor: StoredTensor, dtype: str
+    ) -> Callable[[], Any] | None:
+        """Plan to fill or replace an array of this dtype, and of the tensor's shape.
 
-    def into(self, kind: ArrayKind, array: Any, tensor: StoredTensor) -> Callable[[], Any]:
-        """Plan to fill or replace an array. Return a function that gives the outcome."""
+        Return a function that gives the outcome, or None if that is sure to be the array itself.
+        """
         offsets, local = kind.region(array)
-        outcome = [array]
+        spec, tie = tensor.spec, None
         if kind.is_mutable(local):
-            tie = _tie(kind, array)
-            if tie in self._origins:
-                return outcome.pop
-            if 0 not in local.shape:
+            tie = kind.name, dtype, spec.shape, kind.identity(local)
+            if (origin := self._origins.get(tie)) is None:
                 self._origins[tie] = tensor
-            if (memory := kind.memory(local)) is not None:
+            elif 0 in local.shape or hold_the_same(origin, tensor):
+                return self._outcome(tie, array)
+            else:
+                raise SavedApart(origin)
+            if dtype == spec.dtype and (memory := kind.memory(local)) is not None:
                 self._direct.append(ReadTarget(tensor, memory, offsets))
-                self._overwritten.append((kind, array))
-                return outcome.pop
+                self._overwritten[kind].append(array)
+                return None
+        replacement: list[Any] = []
+        if tie is not None:
+            self._replacements[tie] = replacement
+        self._copy(kind, array, tensor, dtype, replacement.append)
+        return lambda: replacement[-1] if replacement else array
+
+    def _copy(
+        self,
+        kind: ArrayKind,
+        array: Any,
+        tensor: StoredTensor,
+        dtype: str,
+        replace: Callable[[Any], None],
+    ) -> None:
+        offsets, local = kind.region(array)
 
         def take(values: Array) -> None:
-            if (assigned := kind.assign(local, values)) is not local:
-                outcome[0] = assigned
+            if (assigned := kind.assign(local, _as_dtype(values, tensor, dtype))) is not local:
+                replace(assigned)
 
         def take_handle(handle: Any) -> None:
-            outcome[0] = kind.assign_handle(array, handle)
+            replace(kind.assign_handle(array, handle))
 
         if offsets is not None:
             self._batched.append(BatchedRead(tensor, take, Box(offsets, tuple(local.shape))))
-        elif (host := kind.host(array)) is not None:
+        elif dtype == tensor.spec.dtype and (host := kind.host(array)) is not None:
             self._hosted.append(HostedRead(host, take_handle, BatchedRead(tensor, take)))
         else:
             self._batched.append(BatchedRead(tensor, take))
-        return outcome.pop
 
-    def add_fresh(self, tensor: StoredTensor) -> None:
-        """Plan to read a tensor for which the target has no array, as `load` would."""
-        if tensor not in self._fresh:
-            kind = kind_named(tensor.spec.kind)
-            self._fresh[tensor] = None
+    def through_tie(self, kind: ArrayKind, array: Any) -> Callable[[], Any] | None:
+        """If a tensor is bound for this array's memory, return what gives the outcome."""
+        _, local = kind.region(array)
+        tie = kind.name, *kind.describe(array), kind.identity(local)
+        return self._outcome(tie, array) if tie in self._origins else None
+
+    def _outcome(self, tie: Hashable, array: Any) -> Callable[[], Any]:
+        replacement = self._replacements.get(tie)
+        return lambda: replacement[-1] if replacement else array
+
+    def add_fresh(
+        self, tensor: StoredTensor, kind: ArrayKind | None = None, dtype: str | None = None
+    ) -> None:
+        """Plan to read a tensor for which the target has no array, by default as `load` would."""
+        if (key := (tensor, kind, dtype)) not in self._fresh:
+            maker = kind or kind_named(tensor.spec.kind)
+            self._fresh[key] = None
 
             def take(values: Array) -> None:
-                self._fresh[tensor] = kind.from_numpy(values, None)
+                values = _as_dtype(values, tensor, dtype or tensor.spec.dtype)
+                self._fresh[key] = maker.from_numpy(values, None)
 
             self._batched.append(BatchedRead(tensor, take))
 
-    def fresh(self, tensor: StoredTensor) -> Any:
-        return self._fresh[tensor]
+    def fresh(
+        self, tensor: StoredTensor, kind: ArrayKind | None = None, dtype: str | None = None
+    ) -> Any:
+        return self._fresh[tensor, kind, dtype]
 
     def run(
         self, source: Source, location: Location, verify: bool, progress: Progress | None
@@ -87,8 +126,9 @@ class Reads:
         everything = self._batched + [each.fallback for each in self._hosted]
         total = sum(target.out.nbytes for target in self._direct if target.out is not None)
         total += sum(each.spec.nbytes for each in everything)
-        for kind, array in self._overwritten:  # First, since a failed read changes them too.
-            kind.mark_changed(array)
+        for kind, arrays in self._overwritten.items():  # First: a failed read changes them too.
+            for array in arrays:
+                kind.mark_changed(array)
         with Meter(progress, total) as meter:
             source.read(self._direct, meter)
             if self._hosted and hosts_can_read(source, location):
@@ -98,6 +138,12 @@ class Reads:
                 read_in_batches(source, everything, meter)
 
 
-def _tie(kind: ArrayKind, array: Any) -> Hashable:
-    _, local = kind.region(array)
-    return kind.name, kind.describe(array), kind.identity(local)
+def hold_the_same(one: StoredTensor, other: StoredTensor) -> bool:
+    """Whether two tensors are known, without reading them, to have the same values."""
+    first, second = ([(piece.box, piece.digests) for piece in t.pieces] for t in (one, other))
+    is_alike = first == second and one.spec.dtype == other.spec.dtype
+    return one is other or (is_alike and all(digests for _, digests in first))
+
+
+def _as_dtype(values: Array, tensor: StoredTensor, dtype: str) -> Array:
+    return values if dtype == tensor.spec.dtype else cast(values, dtype, tensor.name)

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from modfs.caller import warn
 from modfs.checkpoint.frameworks.lookup import team_for
-from modfs.checkpoint.loading.matching import RestorePlan
+from modfs.checkpoint.loading.casting import check_cast
+from modfs.checkpoint.loading.mismatches import losses, refusal
+from modfs.checkpoint.loading.plan import RestorePlan
+from modfs.checkpoint.loading.renaming import Rename, Viewer
 from modfs.checkpoint.sources import Source, with_source
 from modfs.errors import Changed, Error, InvalidArgument, ResourceExhausted
 from modfs.files.location import locate
@@ -22,6 +26,9 @@ def restore(
     uri: URILike,
     into: _State,
     *,
+    keys: str | Iterable[str] | None = None,
+    rename: Rename | None = None,
+    cast: bool = False,
     strict: bool = True,
     verify: bool = True,
     group: Any = None,
@@ -36,8 +43,15 @@ def restore(
     Args:
         uri: Anything that `load` reads.
         into: A tree like the one that was saved. None in any place takes what was saved there.
+        keys: The tensors or subtrees to restore from. One name makes that subtree the root.
+            Several keep their full names.
+        rename: A mapping of saved prefixes to the target's, of which the longest applies, or a
+            function of each saved name, such as `model/head.bias`. None, as the new prefix or
+            name, leaves an entry out. It applies after `keys`.
+        cast: Whether to convert arrays to the target's dtypes. Floats are rounded, and a value
+            that would change in any other way is refused when it is read.
         strict: Whether every place must match. If not, an entry that does not match keeps its
-            value, with a warning where its shape or type is the reason.
+            value, and a warning lists what was saved and is not restored.
         verify: Whether to compare what is read with its checksums.
         group: A `torch.distributed` group. Each rank reads only its own parts of DTensors, and
             all succeed or fail together.
@@ -45,20 +59,23 @@ def restore(
 
     Raises:
         InvalidArgument: With `strict`, the target does not match. The message lists every
-            mismatch, and nothing has changed.
-        NotFound: There is no checkpoint.
+            mismatch, and nothing has changed. Or `rename` gives two entries one name, or a value
+            cannot be cast.
+        NotFound: There is no checkpoint, or it lacks one of `keys`.
         DataLoss: The checkpoint is damaged or incomplete.
         Unimplemented: The format is newer than this modfs.
         ResourceExhausted: Memory ran out.
     """
     location = locate(uri)
     team = team_for(group)
+    viewer = Viewer(keys, rename, location.uri)
+    check_cast(cast, location.uri)
     has_begun = False
 
     def check(source: Source) -> RestorePlan:
-        plan = RestorePlan(source.skeleton, into, team)
-        if strict and (mismatches := plan.missing + plan.extra + plan.unfit):
-            raise InvalidArgument(_listing("the target does not match", mismatches), location.uri)
+        plan = RestorePlan(viewer.view(source.skeleton), into, team, cast=cast)
+        if strict and plan.mismatches:
+            raise InvalidArgument(refusal(plan.mismatches), location.uri)
         source.prepare(plan.reads.tensors)
         return plan
 
@@ -89,11 +106,6 @@ def restore(
         if has_begun:
             error.add_note(f"While restoring {location.uri}: {_PARTLY_OVERWRITTEN}.")
         raise
-    if plan.unfit:
-        message = _listing(f"not restored from {location.uri}", plan.unfit)
-        warn(message)
+    if lines := losses(plan.mismatches, plan.unmatched) + plan.cautions:
+        warn("\n  ".join([f"not restored from {location.uri}:", *lines]))
     return state
-
-
-def _listing(heading: str, lines: list[str]) -> str:
-    return "\n  ".join([f"{heading}:", *lines])

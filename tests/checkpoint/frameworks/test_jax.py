@@ -65,6 +65,26 @@ def float64_is_never_narrowed():
         target = jnp.zeros(2)
     assert checkpoint.restore(root, target).tolist() == [0.1, 0.1]
 
+def abstract_arrays_are_targets():
+    def make():
+        return {"w": jnp.arange(4.0), "key": jax.random.key(7, impl="rbg"), "step": 3}
+    target = jax.eval_shape(make)
+    sharding = NamedSharding(Mesh(jax.devices(), "x"), PartitionSpec("x"))
+    target["w"] = jax.ShapeDtypeStruct((4,), "bfloat16", sharding=sharding)
+    checkpoint.save(root, make())
+    assert list(checkpoint.compare(root, target).retyped) == ["w"]
+    result = checkpoint.restore(root, target, cast=True)
+    assert result["w"].sharding == sharding and result["w"].dtype == "bfloat16"
+    assert result["w"].tolist() == [0, 1, 2, 3] and result["key"] == make()["key"]
+    assert result["step"] == 3 and result["step"].weak_type
+
+def a_function_in_a_pytree_comes_from_the_target():
+    def begin(value):
+        return Training({"w": jnp.full(2, value), "f": jax.nn.relu}, (jnp.tanh, abs), "run")
+    result = restored(begin(1), begin(0))
+    assert result.params["w"].all() and result.params["f"] is jax.nn.relu
+    assert result.moments == (jnp.tanh, abs)
+
 def a_donated_array_is_refused():
     array = jnp.ones(2)
     array.delete()
@@ -84,6 +104,8 @@ RULES = [
     "replacements_are_placed_like_the_target",
     "typed_keys_give_the_same_numbers",
     "float64_is_never_narrowed",
+    "abstract_arrays_are_targets",
+    "a_function_in_a_pytree_comes_from_the_target",
     "a_donated_array_is_refused",
 ]
 

@@ -9,14 +9,9 @@ import pytest
 from modfs import checkpoint
 from modfs.checkpoint.loading import batches
 from modfs.errors import DataLoss, InvalidArgument
-from tests.checkpoint.support import assert_same, flip, random_array, shards
+from tests.checkpoint.support import assert_same, flip, random_array, restored, shards
 
 Point = namedtuple("Point", "x y")
-
-
-def restored(root, state, into, **options):
-    checkpoint.save(root, state)
-    return checkpoint.restore(root, into, **options)
 
 
 def test_arrays_of_any_layout_are_filled_in_place(root):
@@ -80,7 +75,8 @@ def test_without_strict_what_does_not_fit_keeps_its_value(memory_root):
 
 def test_entries_that_the_target_lacks_are_not_fetched(memory_root, reads):
     state = {"small": np.ones(8), "large": np.ones(1 << 20)}
-    restored(memory_root, state, {"small": np.zeros(8)}, strict=False)
+    with pytest.warns(RuntimeWarning, match=r"extra in the checkpoint: state\['large'\]"):
+        restored(memory_root, state, {"small": np.zeros(8)}, strict=False)
     assert sum(reads) < 10_000
 
 

@@ -90,3 +90,40 @@ class JaxKeyKind(JaxKind):
         except (TypeError, ValueError) as error:
             raise InvalidArgument(f"JAX cannot make {self.name} keys: {error}") from error
         return keys
+
+
+class AbstractKind(JaxKind):
+    """A `jax.ShapeDtypeStruct`, which `restore` replaces by the array that it describes."""
+
+    def __init__(self, struct: Any) -> None:
+        self._keys: JaxKeyKind | None = None
+        self._stored = struct
+        if jax.numpy.issubdtype(struct.dtype, jax.dtypes.prng_key):
+
+            def look_at(keys: jax.Array) -> jax.Array:
+                self._keys = JaxKeyKind(f"{JAX_KEY_PREFIX}{jax.random.key_impl(keys)}")
+                self.name = self._keys.name
+                return jax.random.key_data(keys)
+
+            self._stored = jax.eval_shape(look_at, struct.update(sharding=None))
+
+    def variant(self, array: Any) -> ArrayKind:
+        return self
+
+    def describe(self, array: Any) -> tuple[str, Shape]:
+        return dtype_name(self._stored.dtype), self._stored.shape
+
+    def assign(self, array: Any, values: Array) -> jax.Array:
+        sharding = array.sharding
+        if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+            # As `eval_shape` leaves it. Its axes are those of the mesh that is in force.
+            sharding = None if jax.sharding.get_abstract_mesh().empty else sharding.spec
+        is_weak = array.weak_type and not array.ndim
+        with jax.enable_x64(jax.enable_x64.value or values.dtype.itemsize >= 8):
+            data: Any = values
+            if self._keys:
+                data = self._keys.from_numpy(values, None)
+            elif is_weak and jax.dtypes.result_type(values.item()) == array.dtype:
+                data = jax.numpy.asarray(values.item())  # Weak, as Python's numbers are.
+            placed: jax.Array = jax.device_put(data, sharding)
+        return placed

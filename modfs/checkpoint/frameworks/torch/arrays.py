@@ -29,14 +29,29 @@ def _is_dtensor(array: Any) -> bool:
     return module is not None and isinstance(array, module.DTensor)
 
 
+def is_plain(cls: Any) -> bool:
+    """Whether a class of tensor leaves its operations to PyTorch."""
+    return cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def is_made_of_tensors(cls: type) -> bool:
+    """Whether a subclass holds its values in other tensors, and is saved as those."""
+    modules = (base.__module__ for base in cls.__mro__)
+    return (
+        not is_plain(cls)
+        and hasattr(cls, "__tensor_flatten__")
+        and not any(name.startswith(("torch.distributed", "torch.nested")) for name in modules)
+    )
+
+
 class TorchKind(ArrayKind):
     name = "torch"
 
     def owns(self, cls: type) -> bool:
-        return issubclass(cls, torch.Tensor)
+        return issubclass(cls, torch.Tensor) and not is_made_of_tensors(cls)
 
     def describe(self, array: torch.Tensor) -> tuple[str, Shape]:
-        if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if not is_plain(type(array)):
             if _is_dtensor(array):
                 return self.describe(self.region(array)[1])[0], tuple(array.shape)
             raise ValueError(f"a {type(array).__name__} is not a plain tensor")
@@ -77,8 +92,8 @@ class TorchKind(ArrayKind):
         return not is_broadcast(array.shape, array.stride())
 
     def memory(self, array: torch.Tensor) -> Array | None:
-        is_plain = array.is_cpu and not array.is_conj() and not array.is_neg()
-        return self.to_numpy(array) if is_plain else None
+        is_addressable = array.is_cpu and not array.is_conj() and not array.is_neg()
+        return self.to_numpy(array) if is_addressable else None
 
     def mark_changed(self, array: torch.Tensor) -> None:
         # Autograd then refuses a backward pass through a graph that used the old values.

@@ -2,45 +2,75 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS, Adafactor, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from modfs.checkpoint.format.prefixes import Respelling
 from modfs.checkpoint.format.tensors import StoredTensor
-from modfs.checkpoint.frameworks.objects import AsSaved
+from modfs.checkpoint.frameworks.objects import AsSaved, Loader, Refusal
+from modfs.checkpoint.frameworks.torch.arrays import is_made_of_tensors
+from modfs.checkpoint.frameworks.torch.meta import HolderLoader
+from modfs.checkpoint.frameworks.torch.modules import ModuleLoader
+from modfs.checkpoint.frameworks.torch.subclasses import HEADER
 
 
-def expected_state(saved: Any, target: Any) -> tuple[Any, Callable[[Any], object]] | str:
-    """Return the state to restore into and the function that loads it.
+def loader_of(target: Any, casts: bool, renamed: dict[str, str]) -> Loader:
+    """Return the loader of any object. `renamed` maps saved names of parameters to the target's."""
+    if isinstance(target, torch.nn.Module):
+        return ModuleLoader(target)
+    if isinstance(target, Optimizer):
+        return _OptimizerLoader(target, casts, renamed)
+    return _SchedulerLoader(target) if isinstance(target, LRScheduler) else HolderLoader(target)
 
-    For an optimizer of other parameters, return why its `param_groups` are refused.
-    """
-    state = target.state_dict()
-    if isinstance(target, Optimizer) and _is_optimizers(saved) and _is_optimizers(state):
-        if reason := _why_other_parameters(saved["param_groups"], state["param_groups"]):
-            return reason
-        expected = _expected_by_optimizer(saved, state, target)
+
+class _SchedulerLoader(Loader):
+    may_take_more = False  # It would take any other scheduler's state.
+
+    def expect(self, saved: Any) -> None:
+        if isinstance(saved, dict):  # These attributes can first appear in a step.
+            self.state = {key: AsSaved for key in saved if str(key).startswith("_")} | self.state
+
+
+class _OptimizerLoader(Loader):
+    def __init__(self, target: Optimizer, casts: bool, renamed: dict[str, str]) -> None:
+        super().__init__(target)
+        self._casts, self._renamed = casts, renamed
+        self._unfilled: list[Any] | None = None
+
+    def expect(self, saved: Any) -> Refusal | None:
+        live = self.state
+        if not (_is_optimizers(saved) and _is_optimizers(live)):
+            return None
+        self.may_take_more = False  # It would take any other optimizer's moments.
+        groups = saved["param_groups"], live["param_groups"]
+        if refusal := _why_other_parameters(*groups, self._renamed):
+            return refusal
+        unborn = {n: entries for n, entries in saved["state"].items() if not live["state"].get(n)}
+        moments = (m for each in unborn.values() if isinstance(each, dict) for m in each.values())
+        if any(isinstance(moment, dict) and HEADER in moment for moment in moments):
+            reason = "its moments are of a tensor subclass; take one step, so that it has some"
+            return Refusal("state", "unsupported", reason)
+        self.state = _expected_by_optimizer(saved, live, self.target)
         # Without `strict`, room that nothing was read into must not become a moment.
-        unfilled = [
+        self._unfilled = [
             number
-            for number, blanks in expected["state"].items()
-            if blanks
-            and not state["state"].get(number)
-            and not _fit(saved["state"][number], blanks)
+            for number, entries in unborn.items()
+            if (blanks := self.state["state"][number]) and not _fit(entries, blanks, self._casts)
         ]
-        return expected, functools.partial(_load_optimizer, target, unfilled)
-    if isinstance(target, torch.nn.Module) and isinstance(saved, dict):
-        for key in state.keys() & saved.keys():
-            if str(key).rpartition(".")[2] == "_extra_state":  # Only the module knows its form.
-                state[key] = AsSaved
-    elif isinstance(target, LRScheduler) and isinstance(saved, dict):
-        # These attributes can first appear in a step.
-        state = {key: AsSaved for key in saved if str(key).startswith("_")} | state
-    return state, target.load_state_dict
+        return None
+
+    def load(self, state: Any) -> None:
+        if self._unfilled is None:
+            super().load(state)
+            return
+        for group, live in zip(state["param_groups"], self.target.param_groups, strict=True):
+            if "param_names" in live:
+                group["param_names"] = live["param_names"]
+        _load_optimizer(self.target, self._unfilled, state)
 
 
 def _is_optimizers(state: Any) -> bool:
@@ -50,16 +80,25 @@ def _is_optimizers(state: Any) -> bool:
     return False
 
 
-def _why_other_parameters(saved: list[Any], live: list[Any]) -> str | None:
+def _why_other_parameters(
+    saved: list[Any], live: list[Any], renamed: dict[str, str]
+) -> Refusal | None:
     """State is matched to parameters by position, so none of it is good if those differ."""
     was, now = ([len(group["params"]) for group in groups] for groups in (saved, live))
     if was != now:
-        return f"reshaped: saved with groups of {was} parameters, and the target has {now}"
-    for old, new in zip(saved, live, strict=True):
-        names = zip(old.get("param_names", ()), new.get("param_names", ()), strict=False)
-        for before, after in names:
-            if before != after:
-                return f"renamed: the parameter {before!r} was saved where the target has {after!r}"
+        reason = f"saved with groups of {was} parameters, and the target has {now}"
+        return Refusal("param_groups", "reshaped", reason, (tuple(was), tuple(now)))
+    pairs = [
+        pair
+        for old, new in zip(saved, live, strict=True)
+        for pair in zip(old.get("param_names", ()), new.get("param_names", ()), strict=False)
+    ]
+    names = [renamed.get(before, before) for before, _ in pairs]
+    respelt = Respelling(names, [after for _, after in pairs]).names()
+    for name, (before, after) in zip(names, pairs, strict=True):
+        if after not in (before, respelt[name]):
+            reason = f"the parameter {before!r} was saved where the target has {after!r}"
+            return Refusal("param_groups", "renamed", reason)
     return None
 
 
@@ -97,7 +136,9 @@ def _expected_by_optimizer(saved: Any, state: Any, optimizer: Optimizer) -> dict
 
 def _blank(entry: Any, parameter: torch.Tensor, optimizer: Optimizer) -> torch.Tensor | None:
     """Return room for a moment, placed like its parameter, or None to take it as it was saved."""
-    if type(entry) is not StoredTensor or not entry.spec.shape:
+    if type(entry) is not StoredTensor or not entry.spec.shape or is_lazy(parameter):
+        return None
+    if is_made_of_tensors(type(parameter)):
         return None
     is_stock = type(optimizer).__module__.startswith("torch.optim.")
     if is_stock and not isinstance(optimizer, Adafactor | LBFGS):
@@ -107,10 +148,10 @@ def _blank(entry: Any, parameter: torch.Tensor, optimizer: Optimizer) -> torch.T
     return None
 
 
-def _fit(entries: dict[Any, Any], blanks: dict[Any, torch.Tensor | None]) -> bool:
+def _fit(entries: dict[Any, Any], blanks: dict[Any, torch.Tensor | None], casts: bool) -> bool:
     return all(
-        (blank.shape, blank.dtype)
-        == (entries[key].spec.shape, getattr(torch, entries[key].spec.dtype))
+        blank.shape == entries[key].spec.shape
+        and (casts or blank.dtype == getattr(torch, entries[key].spec.dtype))
         for key, blank in blanks.items()
         if blank is not None
     )
