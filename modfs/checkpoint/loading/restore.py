@@ -19,7 +19,7 @@ from modfs.uri import URILike
 
 _State = TypeVar("_State")
 
-_PARTLY_OVERWRITTEN = "the target is partly overwritten"
+PARTLY_OVERWRITTEN = "the target is partly overwritten"
 
 
 def restore(
@@ -101,10 +101,10 @@ def restore(
     except Error as error:
         if not has_begun:
             raise
-        raise type(error)(f"{error.message}; {_PARTLY_OVERWRITTEN}", error.uri) from error
+        raise type(error)(f"{error.message}; {PARTLY_OVERWRITTEN}", error.uri) from error
     except BaseException as error:
         if has_begun:
-            error.add_note(f"While restoring {location.uri}: {_PARTLY_OVERWRITTEN}.")
+            error.add_note(f"While restoring {location.uri}: {PARTLY_OVERWRITTEN}.")
         raise
     if lines := losses(plan.mismatches, plan.unmatched) + plan.cautions:
         warn("\n  ".join([f"not restored from {location.uri}:", *lines]))

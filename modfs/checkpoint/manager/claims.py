@@ -13,11 +13,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 from modfs.abi import Capability, Entry, FileStat
-from modfs.checkpoint.format.index import Stamp
 from modfs.checkpoint.manager import sealed
-from modfs.errors import DataLoss, FailedPrecondition, NotADirectory, NotFound
+from modfs.errors import DataLoss, FailedPrecondition, NotADirectory, NotFound, PermissionDenied
 from modfs.files import conditional
 from modfs.files.copying.order import CLAIM_NAME, CLAIMS_NAME, claim_name
+from modfs.files.copying.record import is_one_line
 from modfs.files.location import Location
 
 _INTERPRETER = secrets.token_hex(16)  # Containers often share a host's name and a process id.
@@ -27,6 +27,8 @@ class Claim(NamedTuple):
     epoch: int
     token: str
     """Stamped on each step, so that a step from another run never passes for this epoch's."""
+    parent: str
+    """The token of the claim before, by which runs that were copied into one are told apart."""
     floor: int
     """No step of this epoch has a lower number, which spares readers a look at the lower ones."""
     host: str
@@ -42,7 +44,7 @@ class Claim(NamedTuple):
         return (self.interpreter, self.pid) == (_INTERPRETER, os.getpid())
 
 
-_FIELDS = dict(zip(Claim._fields, (int, str, int, str, int, str), strict=True))
+_FIELDS = dict(zip(Claim._fields, (int, str, str, int, str, int, str), strict=True))
 
 
 class Fence:
@@ -103,7 +105,8 @@ class Fence:
         if self.held and self.held.floor <= floor and not anew:
             return self.held
         token, host = secrets.token_hex(16), socket.gethostname()
-        claim = Claim(self.noted + 1, token, floor, host, os.getpid(), _INTERPRETER)
+        parent = before.token if (before := self.claim(self.noted)) else ""
+        claim = Claim(self.noted + 1, token, parent, floor, host, os.getpid(), _INTERPRETER)
         location = self._directory.child(claim_name(claim.epoch))
         self._directory.prepare_dir(durable=True)
         try:
@@ -114,6 +117,9 @@ class Fence:
             if self.noted < claim.epoch:
                 raise
             return self.take(floor)
+        except PermissionDenied as error:
+            error.message += f"; whoever writes a run must be able to add files to {CLAIMS_NAME}"
+            raise
         self.noted, self.held = claim.epoch, claim
         return claim
 
@@ -129,10 +135,14 @@ class Fence:
             self._read[epoch] = entry.stat, claim
         return self._read[epoch][1]
 
-    def epoch_of(self, stamp: Stamp | None) -> int | None:
+    def epoch_of(self, epoch: int, token: str) -> int | None:
         """Return a stamp's epoch, if it was made under this run's claim of that number."""
-        claim = stamp and self.claim(stamp.epoch)
-        return stamp.epoch if stamp and claim and claim.token == stamp.token else None
+        claim = self.claim(epoch)
+        return epoch if claim and claim.token == token else None
+
+    def descends(self, later: int, earlier: int) -> bool:
+        claims = map(self.claim, range(earlier, later + 1))
+        return is_one_line(claim._asdict() if claim else {} for claim in claims)
 
     def floor_after(self, epoch: int) -> int | None:
         """Return the lowest step that a later epoch can have saved, or None if there is none."""

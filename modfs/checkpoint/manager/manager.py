@@ -13,7 +13,7 @@ from modfs.caller import warn
 from modfs.checkpoint.frameworks.flatten import FlatState
 from modfs.checkpoint.frameworks.lookup import team_for
 from modfs.checkpoint.loading.calls import load, verify
-from modfs.checkpoint.loading.restore import restore
+from modfs.checkpoint.loading.restore import PARTLY_OVERWRITTEN, restore
 from modfs.checkpoint.manager.claims import Fence
 from modfs.checkpoint.manager.resuming import RunReader
 from modfs.checkpoint.manager.retention import Retention, whole_number
@@ -213,8 +213,9 @@ class Manager:
                 team.by_leader(lambda: verify(uri).tensors)
             try:
                 return restore(uri, into, strict=strict, group=group, progress=progress)
-            except (DataLoss, NotFound):
-                touched.append(number)
+            except (DataLoss, NotFound) as error:
+                if error.message.endswith(PARTLY_OVERWRITTEN):
+                    touched.append(number)
                 raise
 
         try:
@@ -232,7 +233,7 @@ class Manager:
             self._fence.list_claims()
             self._survey.list_steps()
             self._survey.examine(self._survey.numbers)
-            return [step.number for step in self._survey.steps() if step.status is Status.GOOD]
+            return [n for n, step in self._survey.steps().items() if step.status is Status.GOOD]
 
         numbers: list[int] = self._team.by_leader(survey)
         return numbers
@@ -305,7 +306,11 @@ class Manager:
     ) -> None:
         begun = team.together(lambda: None if team.rank else self._writer.begin(new, rewind=rewind))
         directory, fenced = self._survey.directory(new.number), begun and begun.fenced
-        write(directory, flat, overwrite=True, progress=progress, team=team, fenced=fenced)
+        try:
+            write(directory, flat, overwrite=True, progress=progress, team=team, fenced=fenced)
+        except NotFound:  # As when the job that replaced this one has cleared the step away.
+            team.by_leader(self._fence.check)
+            raise
         team.together(lambda: self._writer.finish(new.number, begun) if begun else None)
 
 

@@ -61,7 +61,7 @@ class RunReader:
                     vanished.append(step)
                     continue
                 if step.save_id:
-                    self._survey.verdicts[step.save_id] = step not in damage
+                    self._survey.give_verdict(step.number, step.save_id, step not in damage)
                 if step not in damage:
                     return step.number, state
             raise Changed(f"each of {_ATTEMPTS} steps was deleted as it was read", self._uri)
@@ -109,9 +109,7 @@ class RunReader:
         self, damage: dict[_Sighting, DataLoss], *, is_first: bool
     ) -> tuple[list[_Sighting], bool]:
         fence, survey = self._fence, self._survey
-        survey.note_claims()
-        if is_first and not fence.held:
-            survey.examined.clear()
+        survey.note_claims(is_first=is_first)
         survey.list_steps()
         sightings: list[_Sighting] = []
         judged: dict[int, Step] = {}
@@ -120,7 +118,7 @@ class RunReader:
                 judged = self._judge(number)
             sightings.append(sighting := _sighting(step := judged[number]))
             if sighting.state == "readable" and sighting not in damage:
-                is_newest = len(sightings) == 1 and fence.epoch_of(step.stamp) == fence.noted
+                is_newest = len(sightings) == 1 and self._epoch_of(step) == fence.noted
                 nobody_prunes = bool(fence.held or (step.stamp and step.stamp.keeps_all))
                 return sightings, is_newest and nobody_prunes
         return sightings, False
@@ -130,11 +128,14 @@ class RunReader:
         survey = self._survey
         (step,) = survey.examine([number])
         if step.is_committed and step.owned:
-            epoch = self._fence.epoch_of(step.stamp)
+            epoch = self._epoch_of(step)
             floor = self._fence.floor_after(epoch) if epoch else 0
             if floor is not None:
-                survey.examine({n for n in survey.numbers if n >= floor} - survey.examined)
-        return {step.number: step for step in survey.steps()}
+                survey.examine(n for n in survey.unexamined() if n >= floor)
+        return survey.steps()
+
+    def _epoch_of(self, step: Step) -> int | None:
+        return self._fence.epoch_of(*step.stamp[:2]) if step.stamp else None
 
 
 def _is_open(sighting: _Sighting, damage: dict[_Sighting, DataLoss]) -> bool:
@@ -143,7 +144,7 @@ def _is_open(sighting: _Sighting, damage: dict[_Sighting, DataLoss]) -> bool:
 
 
 def _sighting(step: Step) -> _Sighting:
-    if step.status is Status.DISCARDED or step.is_bypassed or not step.entries:
+    if step.status is Status.DISCARDED or step.is_stray or not step.entries:
         state = "void"
     elif step.has_index or step.status is Status.GOOD:
         state = "readable"

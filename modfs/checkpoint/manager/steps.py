@@ -43,7 +43,7 @@ class Status(enum.Enum):
 class Step(NamedTuple):
     number: int
     entries: Mapping[str, Entry] = _NOTHING
-    """Its files. Their stats were taken before any of them was read."""
+    """Its files, whose stats were taken before any was read, and its folders, as `name/`."""
     status: Status = Status.UNFINISHED
     owned: bool = False
     """Whether a manager wrote it, so that a manager may delete it."""
@@ -53,8 +53,11 @@ class Step(NamedTuple):
     metric: float | None = None
     metric_lost: bool = False
     removes: Removals = _NOTHING
-    is_bypassed: bool = False
-    """Whether it is damaged, and the run has gone on from below it. It is kept only for salvage."""
+    coming_id: str | None = None
+    """Of the save that an unfinished step's record announces."""
+    is_marked_damaged: bool = False
+    is_stray: bool = False
+    """A damaged stray is never resumed from either, but it is kept for salvage."""
 
     @property
     def has_index(self) -> bool:
@@ -63,6 +66,13 @@ class Step(NamedTuple):
     @property
     def is_committed(self) -> bool:
         return self.status in (Status.GOOD, Status.DAMAGED)
+
+    @property
+    def is_unsettled(self) -> bool:
+        if self.status is Status.UNFINISHED:
+            return not self.entries or any(map(is_ours, self.entries))
+        as_marked = self._replace(status=Status.DAMAGED) if self.is_marked_damaged else self
+        return bool(as_marked.wrong_marks())
 
     def wrong_marks(self) -> set[str]:
         """Return the marks that it lacks, and those that it should not have."""
@@ -76,11 +86,15 @@ class Step(NamedTuple):
 
 def examine(directory: Location, known: Step) -> Step:
     """Describe a step without reading any shard, or any file at all if it is still as known."""
-    try:
-        listed = [entry for entry in directory.list_dir() if not entry.is_dir]
-    except NotFound:
-        listed = []
-    entries = {entry.name: conditional.with_stat(directory, entry) for entry in listed}
+    entries = {}
+    with suppress(NotFound):
+        for entry in directory.list_dir():
+            name = f"{entry.name}/" if entry.is_dir else entry.name
+            entries[name] = (
+                entry._replace(stat=None)
+                if entry.is_dir
+                else conditional.with_stat(directory, entry)
+            )
     if entries == known.entries:
         return known
     step = Step(known.number, entries, is_link=known.is_link)
@@ -149,7 +163,10 @@ def _with_index(directory: Location, step: Step) -> Step | None:
         parsed = Index(index.read(location) or b"", location.uri)
         if not parsed.is_ours:
             return None
-        step = step._replace(save_id=parsed.save_id, stamp=parsed.stamp)
+        is_marked = mark_name(parsed.save_id, "damaged") in step.entries
+        step = step._replace(
+            save_id=parsed.save_id, stamp=parsed.stamp, is_marked_damaged=is_marked
+        )
         for name, size, *_ in parsed.shards():
             entry = step.entries.get(name, Entry(name, is_dir=False))  # It may be newer than those.
             stat = conditional.with_stat(directory, entry).stat
@@ -174,6 +191,10 @@ def _with_record(directory: Location, step: Step) -> Step:
     if step.is_link or not _is_a_managers(step, record, marked, is_known):
         return step
     step = step._replace(owned=True)
+    if RECORD_NAME not in step.entries:
+        return step._replace(status=Status.DISCARDED)
+    if record and step.status is Status.UNFINISHED:
+        return step._replace(coming_id=record.save_id)
     if record and step.save_id and (said := record.of_save(step.save_id)):
         return step._replace(metric=said[0], removes=said[1])
     if record and step.stamp:  # The record is of another save, which never committed here.
@@ -182,10 +203,14 @@ def _with_record(directory: Location, step: Step) -> Step:
 
 
 def _is_a_managers(step: Step, record: StepRecord | None, marked: set[str], has_id: bool) -> bool:
+    if RECORD_NAME not in step.entries:
+        # A job that was replaced can leave an index or marks in a step that was deleted under it.
+        is_late_index = bool(step.stamp and step.stamp.step == step.number)
+        rest = step.entries.keys() - ({INDEX_NAME} if is_late_index else set())
+        is_bare = all(MARK_NAME.fullmatch(name) or not is_ours(name) for name in rest)
+        return is_bare and (is_late_index or bool(marked))
     if step.stamp:
         return step.stamp.step == step.number  # Otherwise it is somebody's copy.
-    if RECORD_NAME not in step.entries:  # A job that was replaced can leave marks alone.
-        return bool(step.entries) and all(map(MARK_NAME.fullmatch, step.entries))
     if record and record.step != step.number:
         return False
     if not has_id or step.save_id in marked:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cache
 
 from modfs.checkpoint.manager.claims import Fence
 from modfs.checkpoint.manager.steps import Status, Step, examine
 from modfs.errors import NotFound
-from modfs.files.copying.order import RECORD_NAME, STEP_NAME, mark_name, step_name
+from modfs.files.copying.order import RECORD_NAME, STEP_NAME, committed_ids, step_name
 from modfs.files.location import Location
 from modfs.threads import map_in_threads
 
@@ -19,26 +20,28 @@ class Survey:
         self._root = root
         self._fence = fence
         self._known: dict[int, Step] = {}
-        self._inheritance: tuple[int, set[int]] | None = None
+        self._examined: set[int] = set()
+        self._verdicts: dict[str, bool] = {}
+        self._judged: dict[int, Step] | None = None
+        self._in_flight: set[str | None] | None = None
         self.numbers: list[int] = []
         """Of the last listing, in rising order."""
         self.other_names: list[str] = []
-        self.examined: set[int] = set()
-        """The steps that have been examined, and can be taken to be the same still."""
-        self.verdicts: dict[str, bool] = {}
-        """For each save id that was read in full, whether it was sound."""
+        self.unsettled: set[int] = set()
+        """The steps that may yet change by another's hand, or whose marks want mending."""
 
     def directory(self, number: int) -> Location:
         return self._root.remounted().child(step_name(number))
 
-    def note_claims(self) -> None:
-        """Accept the run's claims, and forget what a writer who has come since may have changed."""
+    def note_claims(self, *, is_first: bool = True) -> None:
+        """Accept the run's claims, and forget what another writer may have changed.
+
+        A further look within one call forgets only if there is a new claim.
+        """
         before = self._fence.noted
         self._fence.note()
-        if self._fence.noted != before:
-            self.examined.clear()
-        if not self._fence.held:
-            self._inheritance = None
+        if self._fence.noted != before or (is_first and not self._fence.held):
+            self.forget_all()
 
     def list_steps(self) -> None:
         root = self._root.remounted()
@@ -48,83 +51,102 @@ class Survey:
             # A run that has not begun has no directory, but it does have its bucket.
             Location(root.mount, "/", root.uri).stat()
             entries = []
-        known, self._known, self.other_names = self._known, {}, []
+        known, self._known, self.other_names, self._judged = self._known, {}, [], None
         for name, is_dir, is_link, _ in entries:
             if is_dir and (match := STEP_NAME.fullmatch(name)):
                 step = known.get(number := int(match["number"]))
                 if step is None or step.is_link != is_link:
                     step = Step(number, is_link=is_link)
-                    self.examined.discard(number)
+                    self._examined.discard(number)
                 self._known[number] = step
             else:
                 self.other_names.append(name)
         self.numbers = sorted(self._known)
-        self.examined &= self._known.keys()
+        self._examined &= self._known.keys()
+        self.unsettled &= self._known.keys()
+
+    def unexamined(self) -> set[int]:
+        """Return the steps that are new, or can no longer be taken to be as they were."""
+        return self._known.keys() - self._examined
 
     def examine(self, numbers: Iterable[int]) -> list[Step]:
         known = [self._known.get(number) or Step(number) for number in sorted(numbers)]
         threads = self._root.fs.concurrency
         steps = map_in_threads(lambda s: examine(self.directory(s.number), s), known, threads)
-        self._known.update((step.number, step) for step in steps)
-        self.examined.update(step.number for step in steps)
+        for old, step in zip(known, steps, strict=True):
+            if step is not old or step.number not in self._examined:
+                self._known[step.number], self._judged = step, None
+                self._examined.add(step.number)
+                (self.unsettled.add if step.is_unsettled else self.unsettled.discard)(step.number)
         return steps
 
     def forget(self, number: int) -> None:
-        """Take note that a step is being deleted."""
-        self.examined.discard(number)
-        if self._inheritance:
-            self._inheritance[1].discard(number)
+        """Have a step examined again before it next counts."""
+        self._examined.discard(number)
+        self._judged = None
 
-    def inherit(self, epoch: int | None) -> None:
-        """Take the steps as they are to be all that the writers before an epoch ever committed."""
-        committed = {number for number, step in self._known.items() if step.is_committed}
-        self._inheritance = None if epoch is None else (epoch, committed)
+    def forget_all(self) -> None:
+        self._examined.clear()
+        self._judged = self._in_flight = None
+
+    def verdict(self, save_id: str) -> bool | None:
+        """Return whether a save was sound when it was read in full, if it was."""
+        return self._verdicts.get(save_id)
+
+    def give_verdict(self, number: int, save_id: str, is_sound: bool) -> None:
+        self._verdicts[save_id], self._judged = is_sound, None
+        if number in self._known and is_sound == self._known[number].is_marked_damaged:
+            self.unsettled.add(number)
+
+    def inherit(self) -> None:
+        """Take note, just after a claim, of the saves that the writers before have yet to commit.
+
+        One that saves over a committed step is left out: were it void, nothing would be left.
+        """
+        self._in_flight = {step.coming_id for step in self._known.values()} - {None}
+        self._judged = None
 
     @property
     def has_inherited(self) -> bool:
-        return self._inheritance is not None
+        return self._in_flight is not None
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> dict[int, Step]:
         """Return the examined steps in rising order, each judged in the light of the others."""
+        if self._judged is None:
+            self._judged = self._judge()
+        return self._judged
+
+    def _judge(self) -> dict[int, Step]:
         steps: dict[int, Step] = {}
-        voiding: list[Step] = []
+        removing: list[Step] = []
+        epoch_of, descends = cache(self._fence.epoch_of), cache(self._fence.descends)
         latest = 0  # The highest epoch among the good steps so far.
-        for number in sorted(self.examined):
-            step = self._with_verdict(self._known[number])
-            epoch = self._fence.epoch_of(step.stamp) if step.owned else None
-            if epoch and self._is_late(step, epoch):
+        for number in sorted(self._examined):
+            step = self._known[number]
+            if step.status is Status.GOOD and not self._verdicts.get(
+                step.save_id or "", not step.is_marked_damaged
+            ):
+                step = step._replace(status=Status.DAMAGED)
+            # A save that commits after its job was replaced never gets its mark.
+            if step.save_id in (self._in_flight or ()) and not committed_ids(step.entries):
                 steps[number] = step._replace(status=Status.DISCARDED)
                 continue
-            if epoch and epoch < latest and step.status is Status.GOOD:
-                step = step._replace(status=Status.DISCARDED)
-            elif epoch and epoch < latest:
-                step = step._replace(is_bypassed=True)
-            elif epoch and step.status is Status.GOOD:
+            epoch = epoch_of(*step.stamp[:2]) if step.owned and step.stamp else None
+            if epoch and epoch < latest and descends(latest, epoch):
+                is_good = step.status is Status.GOOD
+                step = step._replace(
+                    status=Status.DISCARDED if is_good else step.status, is_stray=True
+                )
+            elif epoch and epoch > latest and step.status is Status.GOOD:
                 latest = epoch
-            elif step.owned and not step.has_index and RECORD_NAME not in step.entries:
-                step = step._replace(status=Status.DISCARDED)
             steps[number] = step
-            voiding.append(step)
-        for step in voiding:
+            if step.removes:
+                removing.append(step)
+        for step in removing:
             for number, save_id in step.removes.items():
                 if number in steps and _is_removed(steps[number], save_id, number > step.number):
                     steps[number] = steps[number]._replace(status=Status.DISCARDED, owned=True)
-        return list(steps.values())
-
-    def _with_verdict(self, step: Step) -> Step:
-        if step.status is Status.GOOD and step.save_id:
-            is_marked = mark_name(step.save_id, "damaged") in step.entries
-            if not self.verdicts.get(step.save_id, not is_marked):
-                return step._replace(status=Status.DAMAGED)
-        return step
-
-    def _is_late(self, step: Step, epoch: int) -> bool:
-        """Whether a job committed this step after it was replaced.
-
-        If it saved over a step that was there before, the step counts, or nothing would be left.
-        """
-        since, inherited = self._inheritance or (0, ())
-        return epoch < since and step.number not in inherited
+        return steps
 
 
 def _is_removed(step: Step, save_id: str | None, is_rewound: bool) -> bool:

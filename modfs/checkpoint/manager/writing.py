@@ -7,8 +7,10 @@ replaced at any moment either finds that out, or misses.
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import NamedTuple
 
 from modfs.caller import warn
@@ -23,7 +25,7 @@ from modfs.checkpoint.manager.survey import Survey
 from modfs.checkpoint.saving.commit import FencedSave, Transaction, new_save_id
 from modfs.errors import Changed, DataLoss, Error, FailedPrecondition, NotFound
 from modfs.files import conditional
-from modfs.files.copying.order import RECORD_NAME, is_ours
+from modfs.files.copying.order import RECORD_NAME
 from modfs.files.copying.record import StepRecord, as_text
 
 _ATTEMPTS = 10
@@ -107,21 +109,18 @@ class RunWriter:
         obsolete = self._obsolete(new, rewind)
         fence.check()
         if fence.held != claim:  # Another manager of this process has rewound, or the run is gone.
-            self._survey.examined.clear()
-            if not fence.held:
-                self._survey.inherit(None)
+            self._survey.forget_all()
             raise Changed("the run's claims keep changing", self._survey.directory(new.number).uri)
         if self._admit(new.number, rewind):
             obsolete = self._obsolete(new, rewind)
             fence.check()
-        steps = self._survey.steps()
         # Under a new epoch, this step voids those above it, in copies of the run too.
-        above = (fence.epoch_of(step.stamp) for step in steps if step.number > new.number)
-        claim = fence.take(new.number, anew=claim.epoch in above)
+        above = [step.stamp for step in self._from(new.number + 1) if step.stamp]
+        claim = fence.take(new.number, anew=any(stamp.token == claim.token for stamp in above))
 
         save_id, keeps_all = new_save_id(), self._retention.keeps_all
         stamp = Stamp(claim.epoch, claim.token, new.number, as_text(new.metric), keeps_all)
-        old = next((step for step in steps if step.number == new.number), Step(new.number))
+        old = self._survey.steps().get(new.number, Step(new.number))
         removes = {step.number: step.save_id for step in obsolete}
         replaced = (old.save_id, old.metric, old.removes) if old.owned else (None, None, {})
         self._write_record(StepRecord(new.number, save_id, new.metric, removes, *replaced), old)
@@ -133,7 +132,7 @@ class RunWriter:
             Transaction(directory, overwrite=True).prepare()  # It may be another tool's.
         else:
             directory.prepare_dir(durable=True)
-        self._survey.examined.discard(record.step)
+        self._survey.forget(record.step)
         seen = old.entries.get(RECORD_NAME)
         conditional.replace(directory.child(RECORD_NAME), seen, sealed.encode(record.fields()))
 
@@ -142,17 +141,22 @@ class RunWriter:
         claim = self._fence.take(floor)
         self._look(floor)
         if not self._survey.has_inherited:
-            self._survey.inherit(claim.epoch)
+            self._survey.inherit()
         return claim
 
     def _look(self, number: int) -> None:
         """List the run, and examine the steps that a writer cannot take to be as it knew them."""
         survey = self._survey
         survey.list_steps()
-        self._fresh = {n for n in survey.numbers if n not in survey.examined or n >= number}
-        self._fresh.update(survey.numbers[-1:])
-        self._fresh.update(step.number for step in survey.steps() if _is_unsettled(step))
+        self._fresh = {*survey.unexamined(), *survey.unsettled, *survey.numbers[-1:]}
+        self._fresh.update(survey.numbers[bisect_left(survey.numbers, number) :])
+        self._fresh.intersection_update(survey.numbers)
         survey.examine(self._fresh)
+
+    def _from(self, number: int) -> Iterator[Step]:
+        """Yield the steps from the newest down to this number."""
+        steps = self._survey.steps()
+        return (steps[each] for each in takewhile(number.__le__, reversed(steps)))
 
     def _admit(self, number: int, rewind: bool) -> bool:
         """Refuse a save that a later step would hide, or that would destroy what is not ours.
@@ -160,9 +164,7 @@ class RunWriter:
         Return whether a step that was in the way has proved damaged.
         """
         found_damage = False
-        for step in reversed(self._survey.steps()):
-            if step.number < number:
-                break
+        for step in self._from(number):
             is_own_place = step.number == number
             if not (step.status is Status.GOOD or (step.is_link and is_own_place)):
                 continue
@@ -184,22 +186,21 @@ class RunWriter:
 
     def _is_sound(self, step: Step, *, again: bool = False) -> bool:
         assert step.save_id
-        verdicts = self._survey.verdicts
-        if again or step.save_id not in verdicts:
+        if again or self._survey.verdict(step.save_id) is None:
             try:
                 verify(self._survey.directory(step.number).uri)
             except DataLoss:
-                verdicts[step.save_id] = False
+                self._survey.give_verdict(step.number, step.save_id, False)
             else:
-                verdicts[step.save_id] = True
-        return verdicts[step.save_id]
+                self._survey.give_verdict(step.number, step.save_id, True)
+        return bool(self._survey.verdict(step.save_id))
 
     def _obsolete(self, new: Step, rewind: bool) -> list[Step]:
         """Return the steps to delete, on nothing that was only remembered."""
         tried: set[int] = set()
         in_doubt: set[int] = set()
         while True:
-            steps = self._survey.steps()
+            steps = list(self._survey.steps().values())
             obsolete = self._retention.obsolete(steps, new, rewind=rewind)
             grounds = [*obsolete, *self._retention.successors(steps, new)] if obsolete else []
             if stale := {step.number for step in grounds} - self._fresh:
@@ -219,20 +220,14 @@ class RunWriter:
                     in_doubt.add(step.number)
 
     def _mend_marks(self, number: int, begun: BegunSave) -> None:
-        gone = {step.number for step in begun.obsolete}
-        steps: Sequence[Step] = self._survey.steps()
-        new = next(step for step in steps if step.number == number)
-        if new.status is not Status.GOOD or new.save_id != begun.fenced.save_id:
+        steps = self._survey.steps()
+        if steps[number].status is not Status.GOOD or steps[number].save_id != begun.fenced.save_id:
             raise DataLoss("it is not whole, or was saved over", self._survey.directory(number).uri)
-        for step in reversed(steps):
-            if step.number not in gone and step.wrong_marks():
+        gone = {step.number for step in begun.obsolete}
+        for step in (steps[each] for each in sorted({number, *self._fresh} - gone, reverse=True)):
+            if step.wrong_marks():
+                self._survey.forget(step.number)
                 step_files.mend_marks(self._survey.directory(step.number), step)
-
-
-def _is_unsettled(step: Step) -> bool:
-    if step.status is Status.UNFINISHED:
-        return not step.entries or any(map(is_ours, step.entries))
-    return bool(step.wrong_marks())
 
 
 def _is_accused(step: Step, new: Step) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple, Self, TypeAlias
 
 Removals: TypeAlias = Mapping[int, str | None]
@@ -45,6 +46,15 @@ class StepRecord(NamedTuple):
             from_text(fields["old_metric"]),
             removals("old_removes"),
         )
+
+
+def is_one_line(claims: Iterable[Mapping[str, Any]]) -> bool:
+    """Whether each of a run's consecutive claims, given by its fields, took over from the last.
+
+    Only then does a higher epoch come after a lower. Runs that were copied into one break the line.
+    """
+    pairs = pairwise(claims)
+    return all("token" in old and new.get("parent") == old["token"] for old, new in pairs)
 
 
 def as_text(metric: float | None) -> str | None:

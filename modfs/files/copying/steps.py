@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from modfs.errors import NotADirectory, NotFound
 from modfs.files.copying.indexes import HeldIndex, read_surely
 from modfs.files.copying.integrity import RECORD_OPENING, is_sealed
 from modfs.files.copying.order import CLAIMS_NAME, INDEX_NAME, RECORD_NAME, claim_name
-from modfs.files.copying.record import Removals, StepRecord
+from modfs.files.copying.record import Removals, StepRecord, is_one_line
 from modfs.files.copying.shards import MALFORMED
 from modfs.files.location import Location
 
@@ -83,12 +83,18 @@ def resumed_from(run: Location, steps: Iterable[CommittedStep]) -> int | None:
     """Return the highest step that is not void. An epoch counts if the run has its very claim."""
 
     @cache
-    def token_of(epoch: int) -> object:
-        claim = read_sealed(run.child(CLAIMS_NAME).child(claim_name(epoch)))
-        return claim and claim.fields.get("token")
+    def claim(epoch: int) -> Mapping[str, Any]:
+        file = read_sealed(run.child(CLAIMS_NAME).child(claim_name(epoch)))
+        return file.fields if file else {}
+
+    def voids(low: CommittedStep, step: CommittedStep) -> bool:
+        is_ordered = low.epoch and step.epoch and low.epoch > step.epoch
+        if is_ordered and not is_one_line(map(claim, range(step.epoch or 0, (low.epoch or 0) + 1))):
+            low = low._replace(epoch=None)
+        return low.voids(step)
 
     counted = [
-        step if step.epoch and token_of(step.epoch) == step.token else step._replace(epoch=None)
-        for step in sorted(steps, key=lambda step: -step.number)
+        s if s.epoch and claim(s.epoch).get("token") == s.token else s._replace(epoch=None)
+        for s in sorted(steps, key=lambda step: -step.number)
     ]
-    return next((s.number for s in counted if not any(low.voids(s) for low in counted)), None)
+    return next((s.number for s in counted if not any(voids(low, s) for low in counted)), None)

@@ -78,7 +78,8 @@ def sync(
             It starts again from zero if the source changes under the call.
 
     Raises:
-        NotFound: `src` is missing, or another tool's index names a shard that is.
+        NotFound: `src` is missing, another tool's index names a shard that is, or a file vanished
+            from the source during each of eight passes.
         NotADirectory: `src` or `dst` is a file.
         InvalidArgument: One directory lies inside the other, or `allow_empty` lacks `delete`.
         FailedPrecondition: `delete` would empty `dst`, an entry is a link to a directory or to

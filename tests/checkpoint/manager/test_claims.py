@@ -132,9 +132,7 @@ def test_a_job_that_is_replaced_at_any_moment_of_a_save_undoes_nothing(root, our
             new.save(theirs, state(-theirs), rewind=True)
 
         def judge(outcome):
-            assert outcome is None or isinstance(
-                outcome, FailedPrecondition | modfs.errors.NotFound
-            )
+            assert outcome is None or "taken over" in str(outcome)
             assert_same(Job(place).load_latest(), (theirs, state(-theirs)))
             new.save(40, state(40))
             assert [n for n in on_disk(place) if modfs.listdir(f"{place}/step-{n}")] == [40]
@@ -177,6 +175,42 @@ def test_a_step_of_another_run_makes_no_step_a_stray(root):
     for step in 10, 11, 12:
         Job(f"{root}/run").save(step, state(step))
     assert Manager(f"{root}/run").steps() == [3, 9, 10, 11, 12]
+
+
+def test_steps_that_are_restored_from_a_backup_are_no_strays(root):
+    run, backup = f"{root}/run", f"{root}/backup"
+    Job(run).save(10, state(10))
+    modfs.copytree(run, backup)
+    job = Job(run, keep_last=1)
+    job.save(30, state(30))
+    modfs.rmtree(f"{run}/step-30")
+    modfs.copytree(backup, run)
+    assert job.load_latest()[0] == 10
+    with pytest.raises(FailedPrecondition, match="step 10 exists"):
+        job.save(1, state(1))
+
+
+def test_runs_that_are_copied_into_one_directory_void_none_of_each_others_steps(root):
+    for place, step in ("a", 10), ("a", 20), ("b", 30):
+        Job(f"{root}/{place}").save(step, state(step))
+    with warnings.catch_warnings(action="error"):
+        for place in "ab":
+            modfs.copytree(f"{root}/{place}", f"{root}/archive")
+    job = Job(f"{root}/archive")
+    assert job.load_latest()[0] == 30
+    job.save(40, state(40))
+    assert on_disk(f"{root}/archive") == [10, 20, 30, 40]
+
+
+def test_a_manager_goes_on_with_a_run_that_its_process_began_again(file_root):
+    Job(file_root).save(1, state(1))
+    manager = Manager(file_root, keep_last=2)
+    manager.save(2, state(2))
+    shutil.rmtree(file_root)
+    Manager(file_root).save(0, state(0))
+    for step in 3, 4:
+        manager.save(step, state(step))
+    assert manager.steps() == on_disk(file_root) == [3, 4]
 
 
 @pytest.mark.parametrize("loss", ["deleted", "damaged"])

@@ -103,6 +103,14 @@ def test_a_step_with_a_second_mark_is_still_the_managers(root, other):
     assert len(modfs.glob(f"{root}/step-2/*.committed")) == 1
 
 
+def test_a_step_whose_record_and_marks_the_user_deleted_is_the_users(root):
+    run(root, [1])
+    for name in modfs.glob(f"{root}/step-1/modfs-*"):
+        modfs.remove(name)
+    run(root, [2, 3], keep_last=1)
+    assert Manager(root).steps() == [1, 3]
+
+
 def test_a_steps_index_is_durably_gone_before_its_shards_and_they_before_its_record(file_root):
     run(file_root, [1])
     with faults.inject(file_root) as calls:

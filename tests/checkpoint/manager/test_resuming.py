@@ -50,6 +50,18 @@ def test_one_listing_that_misses_the_old_step_and_the_new_misleads_nobody(root, 
         assert Manager(root).load_latest()[0] == 9
 
 
+def test_a_lenient_restore_looks_again_if_its_step_goes_before_the_target_changes(root):
+    writer, indexes = Job(root, keep_last=1), iter(range(99))
+    writer.save(1, state(1))
+
+    def is_restores_read(_, call):  # The survey reads the index first, and then the verification.
+        return call.method == "read_bytes" and call.path.endswith(INDEX) and next(indexes) == 2
+
+    with meanwhile(root, is_restores_read, lambda: writer.save(2, state(2))) as met:
+        assert_same(Job(root).load_latest(state(0), strict=False), (2, state(2)))
+    assert met
+
+
 def interrupt(*_):
     raise KeyboardInterrupt
 
@@ -102,8 +114,8 @@ def cost(root, action):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"keep_every": 2}, {"keep_last": "all", "keep_best": 2}],
-    ids=["all", "every", "last"],
+    [{}, {"keep_every": 2}, {"keep_last": 2}, {"keep_last": "all", "keep_best": 2}],
+    ids=["all", "every", "few", "last"],
 )
 def test_neither_a_save_nor_a_resume_costs_more_for_more_steps(memory_root, options):
     costs = []
@@ -112,6 +124,7 @@ def test_neither_a_save_nor_a_resume_costs_more_for_more_steps(memory_root, opti
         writer = Job(place, **{k: count if v == "all" else v for k, v in options.items()})
         for step in range(count + 4):
             writer.save(step, step, metric=-step)
+            modfs.write_bytes(f"{place}/step-{step}/eval/score", b"", parents=True)
         actions = [
             lambda: writer.save(1000, 0),  # noqa: B023
             writer.load_latest,

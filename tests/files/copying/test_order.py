@@ -70,3 +70,13 @@ def test_a_step_leaves_index_first_and_record_last(step, memory_root, delete):
         "mark",
         "record",
     ]
+
+
+def test_another_tools_index_whose_shards_were_never_downloaded_copies_twice(
+    file_root, memory_root
+):
+    index = b'{"weight_map": {"w": "pytorch_model-00001-of-00002.bin"}}'
+    modfs.write_bytes(f"{file_root}/pytorch_model.bin.index.json", index)
+    for _ in range(2):
+        modfs.copytree(file_root, memory_root)
+    assert modfs.read_bytes(f"{memory_root}/pytorch_model.bin.index.json") == index
