@@ -188,7 +188,7 @@ class RunWriter:
         assert step.save_id
         if again or self._survey.verdict(step.save_id) is None:
             try:
-                verify(self._survey.directory(step.number).uri)
+                verify(self._survey.directory(step.number).address)
             except DataLoss:
                 self._survey.give_verdict(step.number, step.save_id, False)
             else:

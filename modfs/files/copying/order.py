@@ -29,6 +29,7 @@ MARK_NAME = re.compile(r"modfs-(?P<save_id>[0-9a-f]{32})\.(?P<mark>committed|dam
 # The dot sorts these before the shards, so a listing that has seen a shard has passed its notices.
 NOTICE_NAME = re.compile(r"\.modfs-(?P<save_id>[0-9a-f]{32})\.(?P<notice>writing|abandoned)")
 """Between a save and `gc`: the save is alive, or must never commit. A copy has no use for them."""
+_ANY_INDEX = re.compile(r"\.index(\.[^.]+)?\.json\Z")  # Such as model.safetensors.index.fp16.json.
 
 
 def step_name(number: int) -> str:
@@ -88,7 +89,7 @@ def role_of(path: str) -> Role:
     if not path.endswith((".json", ".committed", ".damaged")):
         return Role.CONTENT  # Most files leave here, which a tree of small ones notices.
     directory, _, name = path.rpartition("/")
-    if name.endswith(".index.json"):
+    if _ANY_INDEX.search(name):
         return Role.INDEX
     if name == RECORD_NAME:
         return Role.RECORD

@@ -80,3 +80,11 @@ def test_another_tools_index_whose_shards_were_never_downloaded_copies_twice(
     for _ in range(2):
         modfs.copytree(file_root, memory_root)
     assert modfs.read_bytes(f"{memory_root}/pytorch_model.bin.index.json") == index
+
+
+def test_the_index_of_a_variant_is_copied_last(file_root, memory_root):
+    modfs.write_bytes(f"{file_root}/a.safetensors.index.fp16.json", b'{"weight_map": {"w": "z"}}')
+    modfs.write_bytes(f"{file_root}/z", b"weights")
+    with faults.inject(memory_root) as calls:
+        modfs.copytree(file_root, memory_root)
+    assert [call.path[-1] for call in calls if call.method == "commit"] == ["z", "n"]
