@@ -35,10 +35,13 @@ class NumPyKind(ArrayKind):
         return unpacked(array)
 
     def identity(self, array: Array) -> Hashable:
+        if array.flags.c_contiguous and array.dtype.isnative:
+            return _address(array)  # A tuple for each of very many arrays would busy the collector.
         return _address(array), array.strides, array.dtype.isnative
 
     def is_mutable(self, array: Array) -> bool:
-        return array.flags.writeable and not is_broadcast(array.shape, array.strides)
+        flags = array.flags
+        return flags.carray or (flags.writeable and not is_broadcast(array.shape, array.strides))
 
     def memory(self, array: Array) -> Array | None:
         return np.asarray(array) if array.dtype.isnative else None

@@ -70,7 +70,8 @@ def compare(
         check_cast(cast, location.uri)
 
         def match(source: Source) -> list[Mismatch]:
-            return RestorePlan(viewer.view(source.skeleton), into, team, cast=cast).mismatches
+            view = viewer.view(source.skeleton)
+            return RestorePlan(view, into, team, cast=cast, is_dry=True).mismatches
 
         return with_source(location, match, verify=verify)
 

@@ -45,8 +45,8 @@ class Matcher:
     A subclass says what becomes of an object that has `state_dict`.
     """
 
-    def __init__(self, team: Team, casts: bool) -> None:
-        self.reads = Reads()
+    def __init__(self, team: Team, *, casts: bool, is_dry: bool) -> None:
+        self.reads = Reads(is_dry=is_dry)
         self.mismatches: list[Mismatch] = []
         self.unmatched: list[Path] = []
         """The containers that share no key with what was saved in their place."""
@@ -186,7 +186,9 @@ class Matcher:
         if not (kind := self._kind_of(type(value))):
             return None
         try:
-            return self.reads.through_tie(_describe(kind, value)[0], value)
+            kind, _, shape = _describe(kind, value)
+            has_identity = 0 not in shape or abstract_kind(value)
+            return self.reads.through_tie(kind, value) if has_identity else None
         except ValueError:
             return None
 

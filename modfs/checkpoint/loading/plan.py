@@ -19,9 +19,16 @@ class RestorePlan(Matcher):
     """What restoring a checkpoint into a target would read and do, and what does not match."""
 
     def __init__(
-        self, view: View, target: Any, team: Team, *, cast: bool, rehearses: bool = True
+        self,
+        view: View,
+        target: Any,
+        team: Team,
+        *,
+        cast: bool,
+        is_dry: bool = False,
+        rehearses: bool = True,
     ) -> None:
-        super().__init__(team, cast)
+        super().__init__(team, casts=cast, is_dry=is_dry)
         self.cautions: list[str] = []
         """What `finish` found that the user should hear of."""
         self._renamed, self._rehearses = view.renamed, rehearses
@@ -62,8 +69,8 @@ class RestorePlan(Matcher):
         state = self.match(saved, loader.state, path)
         doubts = [each for each in self.mismatches[start:] if not (each.is_final or each.waiver)]
         if doubts and self._rehearses and loader.may_take_more:
-            taken = self._taken_by_module if loader.is_module else self._taken_by_object
-            taken(doubts, saved, loader, path)
+            ask = self._ask_module if loader.is_module else self._ask_object
+            ask(doubts, saved, loader, path)
         for each in doubts:
             each.is_final = True
         self._loaders.append(loader)
@@ -74,7 +81,8 @@ class RestorePlan(Matcher):
 
         return finish
 
-    def _taken_by_module(self, doubts: list[Mismatch], saved: Any, loader: Any, path: Path) -> None:
+    def _ask_module(self, doubts: list[Mismatch], saved: Any, loader: Any, path: Path) -> None:
+        """Waive the entries that a PyTorch module takes. It judges each on its own."""
         if not isinstance(saved, dict):
             return
         live_keys = {
@@ -95,9 +103,7 @@ class RestorePlan(Matcher):
                 each.verdict, each.types, each.shapes = "retyped", (entry.spec.dtype, dtype), None
                 each.detail = f"saved as {entry.spec.dtype}, and the target is {dtype}"
 
-    def _taken_by_object(
-        self, doubts: list[Mismatch], saved: Any, loader: Loader, path: Path
-    ) -> None:
+    def _ask_object(self, doubts: list[Mismatch], saved: Any, loader: Loader, path: Path) -> None:
         """Waive what a copy of the object takes, and then holds as it was saved."""
         if all(_is_growth(each, path) for each in doubts):
             lasting = set()
@@ -110,7 +116,9 @@ class RestorePlan(Matcher):
                 return
             else:
                 view = View(saved, {}, is_lone_leaf=False)
-                again = RestorePlan(view, after, self._team, cast=self._casts, rehearses=False)
+                again = RestorePlan(
+                    view, after, self._team, cast=self._casts, is_dry=True, rehearses=False
+                )
                 found = {each.verdict for each in again.mismatches}
                 if path in self.unmatched and MISSING in found and EXTRA not in found:
                     return  # With `vars(self).update`, it would take any other object's state.

@@ -25,12 +25,15 @@ class SavedApart(Exception):
 class Reads:
     """Collects reads, and touches nothing until `run`."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_dry: bool) -> None:
+        self._is_dry = is_dry
+        """Whether it will never run, and so asks no array for its memory."""
         self._direct: list[ReadTarget] = []
         self._overwritten: dict[ArrayKind, list[Any]] = defaultdict(list)
         self._batched: list[BatchedRead] = []
         self._hosted: list[HostedRead] = []
-        self._origins: dict[Hashable, StoredTensor] = {}
+        self._origins: dict[Hashable, dict[Hashable, StoredTensor]] = defaultdict(dict)
+        """By an array's kind, dtype and shape, and then by its identity."""
         self._replacements: dict[Hashable, list[Any]] = {}
         self._fresh: dict[Hashable, Any] = {}
 
@@ -50,13 +53,16 @@ class Reads:
         offsets, local = kind.region(array)
         spec, tie = tensor.spec, None
         if kind.is_mutable(local):
-            tie = kind.name, dtype, spec.shape, kind.identity(local)
-            if (origin := self._origins.get(tie)) is None:
-                self._origins[tie] = tensor
+            tie = form, identity = (kind.name, dtype, spec.shape), kind.identity(local)
+            origins = self._origins[form]
+            if (origin := origins.get(identity)) is None:
+                origins[identity] = tensor
             elif 0 in local.shape or hold_the_same(origin, tensor):
                 return self._outcome(tie, array)
             else:
                 raise SavedApart(origin)
+            if self._is_dry:
+                return None
             if dtype == spec.dtype and (memory := kind.memory(local)) is not None:
                 self._direct.append(ReadTarget(tensor, memory, offsets))
                 self._overwritten[kind].append(array)
@@ -94,8 +100,8 @@ class Reads:
     def through_tie(self, kind: ArrayKind, array: Any) -> Callable[[], Any] | None:
         """If a tensor is bound for this array's memory, return what gives the outcome."""
         _, local = kind.region(array)
-        tie = kind.name, *kind.describe(array), kind.identity(local)
-        return self._outcome(tie, array) if tie in self._origins else None
+        tie = form, identity = (kind.name, *kind.describe(array)), kind.identity(local)
+        return self._outcome(tie, array) if identity in self._origins[form] else None
 
     def _outcome(self, tie: Hashable, array: Any) -> Callable[[], Any]:
         replacement = self._replacements.get(tie)

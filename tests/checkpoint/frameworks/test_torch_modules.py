@@ -217,3 +217,20 @@ def test_a_tensor_subclass_is_saved_as_its_inner_tensors(memory_root, device):
     assert checkpoint.load(memory_root)["weight"]["b"].equal(old.weight.b)
     with pytest.raises(InvalidArgument, match="retyped"):
         checkpoint.restore(memory_root, nn.Linear(2, 2))
+
+
+def test_observers_can_still_be_resized_after_a_save_and_a_restore(memory_root):
+    old, new = observed(), observed()
+    restored(memory_root, old, new)
+    assert old(torch.ones(4, 2)).equal(new(torch.ones(4, 2)))
+
+
+def test_compare_leaves_a_tensor_resizable(memory_root):
+    checkpoint.save(memory_root, torch.ones(2))
+    assert checkpoint.compare(memory_root, target := torch.zeros(2)).matches
+    assert target.resize_(100).shape == (100,)
+
+
+def test_empty_tensors_are_not_tied(memory_root):
+    with pytest.raises(InvalidArgument, match=r"missing.*\[1\]"):
+        restored(memory_root, [torch.ones(0)], [torch.ones(0), torch.ones(0)])

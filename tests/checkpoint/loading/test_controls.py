@@ -112,6 +112,7 @@ def test_cast_rounds_floats_and_keeps_what_is_not_finite(memory_root):
         (2.0**63, "int64"),
         (-1, "uint64"),
         (300, "int8"),
+        (8, "int4"),
         (2, "bool"),
         (1j, "float64"),
     ],

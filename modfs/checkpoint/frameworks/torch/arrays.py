@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+from torch.nn.parameter import UninitializedTensorMixin
 
 from modfs.checkpoint.format.tensors import Shape
 from modfs.checkpoint.frameworks.numpy import is_broadcast
@@ -21,9 +22,13 @@ _CARRIERS = {
     for name in DTYPES
     if name.startswith(("bfloat", "float8", "float4", "int4", "uint4"))
 }
+# Memory that NumPy has seen can never be resized, and buffers that grow begin smaller than this.
+_MIN_SHARED = 2
 
 
 def _is_dtensor(array: Any) -> bool:
+    if type(array) is torch.Tensor:
+        return False
     # Unless its module is loaded nobody holds one, and loading it is slow.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(array, module.DTensor)
@@ -55,7 +60,7 @@ class TorchKind(ArrayKind):
             if _is_dtensor(array):
                 return self.describe(self.region(array)[1])[0], tuple(array.shape)
             raise ValueError(f"a {type(array).__name__} is not a plain tensor")
-        if array.is_meta or torch.nn.parameter.is_lazy(array):
+        if array.is_meta or isinstance(array, UninitializedTensorMixin):
             raise ValueError("a meta or uninitialized tensor has no values")
         if array.layout is not torch.strided or array.is_nested:
             raise ValueError("a sparse or nested tensor is not supported; make it dense")
@@ -63,6 +68,8 @@ class TorchKind(ArrayKind):
 
     def to_numpy(self, array: torch.Tensor) -> Array:
         name = _NAMES[array.dtype]
+        if array.numel() < _MIN_SHARED:
+            array = array.detach().clone()
         if name not in _CARRIERS:
             return array.numpy(force=True)
         carrier = array.detach().resolve_neg().view(getattr(torch, _CARRIERS[name]))
@@ -89,11 +96,11 @@ class TorchKind(ArrayKind):
             raise InvalidArgument(f"PyTorch cannot use the device {device!r}: {error}") from error
 
     def is_mutable(self, array: torch.Tensor) -> bool:
-        return not is_broadcast(array.shape, array.stride())
+        return array.is_contiguous() or not is_broadcast(array.shape, array.stride())
 
     def memory(self, array: torch.Tensor) -> Array | None:
         is_addressable = array.is_cpu and not array.is_conj() and not array.is_neg()
-        return self.to_numpy(array) if is_addressable else None
+        return self.to_numpy(array) if is_addressable and array.numel() >= _MIN_SHARED else None
 
     def mark_changed(self, array: torch.Tensor) -> None:
         # Autograd then refuses a backward pass through a graph that used the old values.
@@ -134,4 +141,6 @@ class TorchKind(ArrayKind):
             from modfs.checkpoint.frameworks.torch import dtensors
 
             return dtensors.identity(array)
+        if array.is_cpu and array.is_contiguous() and not (array.is_conj() or array.is_neg()):
+            return int(array.data_ptr())
         return array.device, array.data_ptr(), array.stride(), array.is_conj(), array.is_neg()
