@@ -30,6 +30,11 @@ def unwrapped(names: Collection[str]) -> dict[str, str]:
     return _without_collisions({name: ".".join(_steps(name)[root.depth :]) for name in names})
 
 
+def without_reserved(name: str) -> str:
+    """Drop from a name in any tree the steps that only a wrapper could have added."""
+    return "/".join(".".join(_steps(key)) for key in name.split("/"))
+
+
 class Respelling:
     """Spells the names of a saved model as a target does, whichever wrappers each of them has."""
 

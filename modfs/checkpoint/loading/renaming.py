@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
 from modfs.checkpoint.format.limits import MAX_DEPTH
 from modfs.checkpoint.format.names import join
-from modfs.checkpoint.format.prefixes import Respelling
+from modfs.checkpoint.format.prefixes import Respelling, without_reserved
 from modfs.checkpoint.format.selection import select, subtree
 from modfs.checkpoint.format.tree import RankValues, with_metadata
 from modfs.errors import InvalidArgument
@@ -62,11 +63,12 @@ def _by_prefix(prefixes: Mapping[str, str | None], uri: str) -> Callable[[str], 
         isinstance(old, str) and isinstance(new, str | None) for old, new in prefixes.items()
     ):
         raise InvalidArgument("rename maps each prefix to another, or to None", uri)
-    table = dict(prefixes)
-    lengths = sorted(set(map(len, table)), reverse=True)
+    table: dict[str, str | None] = dict(prefixes)
+    lengths: list[int] = sorted(set(map(len, table)), reverse=True)
 
-    def rename(name: str) -> str | None:
-        for length in lengths:
+    def rename(saved: str) -> str | None:
+        spellings = list(dict.fromkeys([saved, without_reserved(saved)]))
+        for name, length in product(spellings, lengths):
             old, rest = name[:length], name[length:]
             ends_a_step = not rest or rest.startswith(_SEPARATORS)
             if len(old) == length and old in table and (ends_a_step or not old[-1:].isalnum()):
@@ -74,7 +76,7 @@ def _by_prefix(prefixes: Mapping[str, str | None], uri: str) -> Callable[[str], 
                     return None
                 is_at_a_step = not new or new.endswith(_SEPARATORS)
                 return new + rest[1:] if old and ends_a_step and is_at_a_step else new + rest
-        return name
+        return saved
 
     return rename
 

@@ -46,6 +46,7 @@ def test_an_unknown_key_is_not_found(memory_root):
         ({"a.w": ONE, "b.w": TWO}, {"a.": "b.", "b.": "a."}, {"a.w": TWO, "b.w": ONE}),
         ({"h.1.w": ONE, "h.10.w": TWO}, {"h.1": "g"}, {"g.w": ONE, "h.10.w": TWO}),
         ({"a.w": ONE, "a.b.w": TWO}, {"a": "", "a.b": "c"}, {"w": ONE, "c.w": TWO}),
+        ({"_orig_mod.a.w": ONE, "_orig_mod.b.w": TWO}, {"a": "c"}, {"c.w": ONE, "b.w": TWO}),
         ({"old_w": ONE}, {"old_": "new_"}, {"new_w": ONE}),
         ({"w": ONE}, {"": "net."}, {"net.w": ONE}),
         ({"w": ONE, "n": 1}, {"": "model/"}, {"model": {"w": ONE, "n": 1}}),

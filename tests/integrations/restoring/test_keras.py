@@ -17,7 +17,8 @@ root, release = sys.argv[1:]
 x = np.arange(8, dtype="f4").reshape(4, 2)
 
 def begin():
-    stack = [layers.Dense(2) for _ in range(6)] + [layers.BatchNormalization(), layers.Dropout(0.2)]
+    stack = [layers.Dense(2) for _ in range(6)]
+    stack += [layers.BatchNormalization(), layers.Dropout(0.2, seed=1)]
     model = keras.Sequential([keras.Input((2,)), *stack])
     model.compile(keras.optimizers.Adam(), "mse")
     model.optimizer.build(model.trainable_variables)
@@ -31,7 +32,6 @@ def train(state):
 
 old, new = begin(), begin()
 train(old)
-train(new)  # With PyTorch, a model's first step makes a trial pass, which moves its state.
 checkpoint.save(root, old)
 assert all(value is new[key] for key, value in checkpoint.restore(root, new).items())
 assert train(new) == train(old)

@@ -7,7 +7,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.nn.parameter import UninitializedTensorMixin
 
 from modfs.checkpoint.format.tensors import Shape
 from modfs.checkpoint.frameworks.numpy import is_broadcast
@@ -60,7 +59,7 @@ class TorchKind(ArrayKind):
             if _is_dtensor(array):
                 return self.describe(self.region(array)[1])[0], tuple(array.shape)
             raise ValueError(f"a {type(array).__name__} is not a plain tensor")
-        if array.is_meta or isinstance(array, UninitializedTensorMixin):
+        if array.is_meta or torch.nn.parameter.is_lazy(array):
             raise ValueError("a meta or uninitialized tensor has no values")
         if array.layout is not torch.strided or array.is_nested:
             raise ValueError("a sparse or nested tensor is not supported; make it dense")
