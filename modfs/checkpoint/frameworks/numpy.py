@@ -54,6 +54,7 @@ class NumPyKind(ArrayKind):
 
 
 NUMPY = NumPyKind()
+_first_byte: Any = ctypes.c_char.from_buffer
 
 
 def array_chunks(array: Array) -> Iterator[bytes | memoryview]:
@@ -74,7 +75,7 @@ def array_chunks(array: Array) -> Iterator[bytes | memoryview]:
 
 def _address(array: Array) -> int:
     try:  # Several times faster than NumPy's way, which counts when the arrays are many.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+        return ctypes.addressof(_first_byte(array))
     except (BufferError, TypeError, ValueError):  # Read-only, strided, or not NumPy's own dtype.
         return array.ctypes.data
 

@@ -147,9 +147,12 @@ class Matcher:
         if type(saved) is not StoredTensor:
             return self._number_as_array(saved, target, path)
         try:
-            kind, dtype, shape = _describe(kind, target)
+            kind = kind.variant(target)
+            dtype, shape = kind.describe(target)
         except ValueError as error:
-            return self.refuse(Mismatch("unsupported", path, saved, target, str(error)))
+            if not (abstract := abstract_kind(target)):
+                return self.refuse(Mismatch("unsupported", path, saved, target, str(error)))
+            kind, (dtype, shape) = abstract, abstract.describe(target)
         spec = saved.spec
         if spec.dtype != dtype or spec.shape != shape or spec.kind != kind.name:
             is_key = [name.startswith(JAX_KEY_PREFIX) for name in (spec.kind, kind.name)]
@@ -186,8 +189,8 @@ class Matcher:
         if not (kind := self._kind_of(type(value))):
             return None
         try:
-            kind, _, shape = _describe(kind, value)
-            has_identity = 0 not in shape or abstract_kind(value)
+            kind = (abstract := abstract_kind(value)) or kind.variant(value)
+            has_identity = abstract or 0 not in kind.describe(value)[1]
             return self.reads.through_tie(kind, value) if has_identity else None
         except ValueError:
             return None
@@ -347,17 +350,6 @@ def _positions(saved: Any, target: Any) -> dict[Any, Any] | None:
         saved = saved.keyed_like(range(len(target)))
     # `keys` leaves a dict where it takes a part of a list.
     return saved if type(saved) is dict and set(map(type, saved)) == {int} else None
-
-
-def _describe(kind: ArrayKind, array: Any) -> tuple[ArrayKind, str, Shape]:
-    kind = kind.variant(array)
-    try:
-        dtype, shape = kind.describe(array)
-    except ValueError:
-        if not (abstract := abstract_kind(array)):
-            raise
-        return abstract, *abstract.describe(array)
-    return kind, dtype, shape
 
 
 def _unfit(saved: StoredTensor, now: tuple[str, str, Shape], retyped: bool, path: Path) -> Mismatch:
