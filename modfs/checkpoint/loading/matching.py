@@ -208,8 +208,11 @@ class Matcher:
         if names is None and not {str, int}.issuperset(map(type, target)):
             live = {ordinary.saved_key(key): key for key in target}
             names = {key: live.get(key, key) for key in saved}
-        if names is None:
-            return saved
+        if names is None:  # Orbax and Flax write a key that is a number as a string.
+            numbers = {str(key): key for key in target if type(key) is int and key not in saved}
+            if not (spelt := numbers.keys() & saved.keys() - target.keys()):
+                return saved
+            names = {key: numbers[key] if key in spelt else key for key in saved}
         self._saved_keys |= {(*path, new): old for old, new in names.items() if new not in target}
         return with_names(saved, names)
 
@@ -348,6 +351,13 @@ def _positions(saved: Any, target: Any) -> dict[Any, Any] | None:
         return dict(enumerate(saved))
     if type(saved) is Regrouped:
         saved = saved.keyed_like(range(len(target)))
+    # Orbax and Flax write a named tuple by its fields, and Flax any other sequence by positions.
+    fields = getattr(target, "_fields", None)
+    steps = [str(at) for at in range(len(target))] if fields is None else fields
+    if fields == () and saved is None:
+        return {}
+    if type(saved) is dict and saved.keys() == set(steps):
+        return dict(enumerate(saved[step] for step in steps))
     # `keys` leaves a dict where it takes a part of a list.
     return saved if type(saved) is dict and set(map(type, saved)) == {int} else None
 
