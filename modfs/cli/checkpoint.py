@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from modfs.checkpoint import Summary
 
 _MAX_PADDING = 200
+_MAX_METADATA = 1000
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 60 * 60, "d": 24 * 60 * 60}
 
 
@@ -140,6 +141,8 @@ def _as_table(summary: Summary) -> Iterator[str]:
     for name, what in summary.skipped.items():
         yield printable(f"skipped: {name} ({what})") + "\n"
     for key, text in summary.metadata.items():
+        if len(text) > _MAX_METADATA:
+            text = f"{text[:80]}... ({len(text)} characters; --json gives all)"
         yield printable(f"metadata: {key} = {text}") + "\n"
     amount = _amount(len(rows), summary.nbytes)
     yield f"{amount}, in {_count(len(summary.shards), 'shard')}; format: {summary.format}"

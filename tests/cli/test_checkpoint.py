@@ -75,6 +75,15 @@ def test_gc_deletes_only_when_it_is_no_dry_run(tmp_path, run_modfs):
     assert not orphan.exists()
 
 
+def test_inspect_cuts_long_metadata_short_except_in_json(tmp_path, run_modfs):
+    file, tokens = tmp_path / "a.safetensors", "token " * 1000
+    safetensors.numpy.save_file({"w": np.ones(1)}, file, {"tokens": tokens})
+    table = run_modfs("checkpoint", "inspect", file).stdout
+    assert len(table) < 2000
+    assert "6000 characters" in table
+    assert tokens in run_modfs("checkpoint", "inspect", "--json", file).stdout
+
+
 def test_inspect_shows_metadata(tmp_path, run_modfs):
     safetensors.numpy.save_file(STATE, tmp_path / "w.safetensors", {"alpha": "32"})
     assert "metadata: alpha = 32\n" in run_modfs("checkpoint", "inspect", tmp_path).stdout
