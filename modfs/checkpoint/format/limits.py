@@ -21,7 +21,7 @@ MAX_CONFIG_SIZE = 64 << 20
 """Of a model's config.json, which may name every one of its labels."""
 
 
-def check_tensor_count(count: int, uri: str) -> None:
+def check_tensor_count(count: int, uri: str | None = None) -> None:
     """Refuse a file that lists too many tensors, before any work is done for each."""
     if count > MAX_TENSORS:
         raise DataLoss(f"it lists {count} tensors, over the limit of {MAX_TENSORS}", uri)

@@ -11,7 +11,7 @@ import modfs
 from modfs import checkpoint
 from modfs.checkpoint.sources.flax import msgpack as reader
 from modfs.dtypes import DTYPES
-from modfs.errors import DataLoss, InvalidArgument, Unimplemented
+from modfs.errors import DataLoss, InvalidArgument
 from tests.checkpoint.sources.support import (
     assert_boxes_read,
     assert_every_call_reads,
@@ -99,8 +99,8 @@ def test_an_unknown_extension_is_skipped_by_name(tmp_path):
         (b"\xdd\xff\xff\xff\xff", DataLoss, "cut short"),
         (b"\x81\xa1a\xdb\x7f\xff\xff\xff", DataLoss, "cut short"),
         (b"\x82\xa1a\x01\xa1a\x02", DataLoss, "twice"),
-        (b"\x91" * 200 + b"\x01", Unimplemented, "nested more than"),
-        (pack(list(range(101))), Unimplemented, "limit of 100"),
+        (b"\x91" * 200 + b"\x01", DataLoss, "nested more than"),
+        (pack(list(range(101))), DataLoss, "limit of 100"),
         (
             pack(msgpack.ExtType(1, msgpack.packb(([1 << 40], "int8", b"x")))),
             DataLoss,

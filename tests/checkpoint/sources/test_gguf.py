@@ -135,8 +135,8 @@ FIELD = struct.pack("<4sIQQQc", b"GGUF", 3, 0, 1, 1, b"k")
         (struct.pack("<4sIQQ", b"GGUF", 3, 1 << 60, 0), DataLoss, "cut short"),
         (struct.pack("<4sIQQ", b"GGUF", 1, 0, 0), Unimplemented, "version 1 of GGUF"),
         (FIELD + struct.pack("<IIQ", 9, 8, 1 << 50), DataLoss, "cut short"),
-        (FIELD + b"\x09\0\0\0" + struct.pack("<IQ", 9, 1) * 200, Unimplemented, "nested"),
-        (FIELD + struct.pack("<IIQ", 9, 0, 6 << 20) + bytes(6 << 20), Unimplemented, "limit"),
+        (FIELD + b"\x09\0\0\0" + struct.pack("<IQ", 9, 1) * 200, DataLoss, "nested"),
+        (FIELD + struct.pack("<IIQ", 9, 0, 6 << 20) + bytes(6 << 20), DataLoss, "limit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -146,7 +146,7 @@ def test_chunks_that_were_left_out_for_being_zeros_are_zeros(tmp_path):
     assert_same(checkpoint.load(tmp_path), {"w": array})
     assert "chunks are missing" in checkpoint.verify(tmp_path).unchecked
     edit(tmp_path / "w" / ".zarray", shape=[1 << 50], chunks=[1 << 50])
-    with pytest.raises(Unimplemented, match="not stored, over the limit"):
+    with pytest.raises(DataLoss, match="not stored, over the limit"):
         checkpoint.verify(tmp_path)
 
 
@@ -204,7 +204,7 @@ def test_a_missing_library_names_the_extra(monkeypatch, module):
 @pytest.mark.parametrize(
     ("changes", "error", "cause"),
     [
-        ({"shape": [1 << 40, 6]}, Unimplemented, "over the limit"),
+        ({"shape": [1 << 40, 6]}, DataLoss, "over the limit"),
         ({"shape": [1 << 40, 3], "chunks": [1 << 40, 3]}, DataLoss, "cannot hold"),
         ({"chunks": [0, 3]}, DataLoss, "do not suit"),
         ({"dtype": "<f8"}, DataLoss, "holds other than"),

@@ -10,7 +10,7 @@ import pytest
 import modfs
 from modfs import checkpoint
 from modfs.checkpoint.sources.tensorflow import leveldb, snappy
-from modfs.errors import Unimplemented
+from modfs.errors import DataLoss
 from tests.checkpoint.sources.support import assert_every_call_reads, corruptions
 from tests.checkpoint.support import assert_same
 
@@ -43,7 +43,7 @@ def test_a_malformed_block_is_refused(data):
 
 def test_an_index_that_expands_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(leveldb, "MAX_EXPANDED_INDEX", 100)
-    with pytest.raises(Unimplemented, match="limit of 100"):
+    with pytest.raises(DataLoss, match="limit of 100"):
         checkpoint.load(DATA / "ckpt")
 
 

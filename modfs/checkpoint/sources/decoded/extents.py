@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from modfs.checkpoint.format import diagnosis
 from modfs.checkpoint.format.limits import MAX_HEADER_SIZE
 from modfs.checkpoint.sources.shard_files import ShardFiles, explain_size, read_range
-from modfs.errors import DataLoss, Error, Unimplemented
+from modfs.errors import DataLoss, Error
 from modfs.files.location import Location
 from modfs.files.tuning import is_remote
 
@@ -74,8 +74,7 @@ class ExtentFiles(ShardFiles):
 
     def check_limit(self, name: str, count: int, limit: int, what: str) -> None:
         if count > limit:
-            message = f"it has {count} {what}, over the limit of {limit}"
-            raise Unimplemented(message, self.directory.child(name).uri)
+            raise self.damage(name, f"it has {count} {what}, over the limit of {limit}")
 
     @contextmanager
     def parsing(self, name: str, format: str) -> Iterator[None]:

@@ -17,7 +17,7 @@ from modfs.checkpoint.sources.decoded.extents import Extent, ExtentFiles, Scanne
 from modfs.checkpoint.sources.decoded.runs import plain
 from modfs.checkpoint.sources.decoded.source import SKIPPED, DecodedSource
 from modfs.dtypes import DTYPES
-from modfs.errors import Unimplemented
+from modfs.errors import DataLoss, Unimplemented
 
 MAX_VALUES = 5_000_000
 SIGN = re.compile(rb"(?s)(?:[\x81-\x8f]|\xde..)(?:[\xa1-\xbf]|\xd9.)[ -~]")
@@ -110,7 +110,7 @@ class _Parser:
 
     def value(self, depth: int) -> Any:
         if depth > MAX_DEPTH:
-            raise Unimplemented(f"the state is nested more than {MAX_DEPTH} deep")
+            raise DataLoss(f"the state is nested more than {MAX_DEPTH} deep")
         (tag,) = self._scanner.take(1)
         if tag < 0x80 or tag >= 0xE0:
             return tag if tag < 0x80 else tag - 0x100
@@ -126,7 +126,7 @@ class _Parser:
             return data.decode() if kind == "str" else data
         self._values += size
         if self._values > MAX_VALUES:
-            raise Unimplemented(f"the state has more values than the limit of {MAX_VALUES}")
+            raise DataLoss(f"the state has more values than the limit of {MAX_VALUES}")
         if kind == "list":
             return [self.value(depth + 1) for _ in range(size)]
         items = {self.value(depth + 1): self.value(depth + 1) for _ in range(size)}

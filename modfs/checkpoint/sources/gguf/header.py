@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from modfs.checkpoint.format.limits import MAX_DEPTH, MAX_TENSORS
+from modfs.checkpoint.format.limits import MAX_DEPTH, check_tensor_count
 from modfs.checkpoint.format.tensors import MAX_DIMENSIONS, Shape
 from modfs.checkpoint.sources.decoded.extents import Scanner
-from modfs.errors import Unimplemented
+from modfs.errors import DataLoss, Unimplemented
 
 MAGIC = b"GGUF"
 MAX_VALUES = 5_000_000
@@ -48,8 +48,7 @@ class Header:
             raise Unimplemented(f"this is version {version} of GGUF, and modfs reads 2 and 3")
         tensors, fields = self._number("Q"), self._number("Q")
         scanner.expect(tensors * _SMALLEST_TENSOR + fields * _SMALLEST_FIELD)
-        if tensors > MAX_TENSORS:
-            raise Unimplemented(f"it lists {tensors} tensors, over the limit of {MAX_TENSORS}")
+        check_tensor_count(tensors)
         self._count(fields)
         self.fields = {self._name(): self._value(self._number("I"), 0) for _ in range(fields)}
         if len(self.fields) < fields:
@@ -73,7 +72,7 @@ class Header:
     def _count(self, values: int) -> None:
         self._values += values
         if self._values > MAX_VALUES:
-            raise Unimplemented(f"its metadata has more values than the limit of {MAX_VALUES}")
+            raise DataLoss(f"its metadata has more values than the limit of {MAX_VALUES}")
 
     def _value(self, code: int, depth: int) -> Any:
         if code in _NUMBERS:
@@ -83,7 +82,7 @@ class Header:
         if code != _ARRAY:
             raise ValueError(f"a value has the unknown type {code}")
         if depth > MAX_DEPTH:
-            raise Unimplemented(f"its metadata is nested more than {MAX_DEPTH} deep")
+            raise DataLoss(f"its metadata is nested more than {MAX_DEPTH} deep")
         code, count = self._number("I"), self._number("Q")
         self._scanner.expect(count)
         self._count(count)

@@ -13,7 +13,7 @@ from modfs.checkpoint.format.limits import MAX_INDEX_SIZE
 from modfs.checkpoint.sources.decoded.compression import unzstd
 from modfs.checkpoint.sources.decoded.extents import Extent, ExtentFiles
 from modfs.checkpoint.sources.decoded.extras import library
-from modfs.errors import Unimplemented
+from modfs.errors import DataLoss, Unimplemented
 
 MANIFEST = "manifest.ocdbt"
 MAX_NODE_SIZE = 1 << 27
@@ -117,7 +117,7 @@ class Database(Store):
     def _spend(self, size: int) -> None:
         self._decoded += size
         if self._decoded > MAX_INDEX_SIZE:
-            raise Unimplemented(f"the database's tree is over the limit of {MAX_INDEX_SIZE} bytes")
+            raise DataLoss(f"the database's tree is over the limit of {MAX_INDEX_SIZE} bytes")
 
     def _decode(self, node: Extent, is_manifest: bool) -> Any:
         tensorstore = library("tensorstore", "Orbax checkpoints", "orbax")

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import google_crc32c
 
 from modfs.checkpoint.sources.tensorflow import snappy
-from modfs.errors import Unimplemented
+from modfs.errors import DataLoss, Unimplemented
 
 MAX_EXPANDED_INDEX = 1 << 28
 _PLAIN, _SNAPPY = 0, 1
@@ -53,7 +53,7 @@ def read_table(data: bytes, *, verify: bool) -> dict[bytes, bytes]:
             raise ValueError(f"the block at byte {start} claims {claimed} bytes")
         expanded += claimed
         if expanded > MAX_EXPANDED_INDEX:
-            raise Unimplemented(f"the index expands past the limit of {MAX_EXPANDED_INDEX} bytes")
+            raise DataLoss(f"the index expands past the limit of {MAX_EXPANDED_INDEX} bytes")
         return snappy.decompress(packed.rest(), claimed)
 
     block(footer)  # It would list filters. TensorFlow writes none.

@@ -33,7 +33,7 @@ class TensorFlowSource(ShardedSource):
         uri = directory.child(name).uri
         try:
             index = BundleIndex(data, verify=verify)
-        except Unimplemented as error:
+        except (DataLoss, Unimplemented) as error:
             error.uri = uri
             raise
         except ValueError as error:
