@@ -232,3 +232,14 @@ def test_a_changed_pickle_with_no_checksum_loads_or_is_refused(memory_root, prot
             checkpoint.load(f"{memory_root}/a.pt")
             loads += 1
     assert 0 < loads < 400
+
+
+def test_a_numpy_array_with_permuted_axes_loads(tmp_path):
+    array = np.arange(24.0).reshape(2, 3, 4).transpose(1, 2, 0)
+    torch.save({"a": array}, tmp_path / "a.pt", pickle_protocol=5)
+    np.testing.assert_array_equal(checkpoint.load(tmp_path / "a.pt")["a"], array)
+
+
+def test_numpy_scalars_serve_as_keys(tmp_path):
+    torch.save({np.int64(3): "cat", np.str_("dog"): 4}, tmp_path / "a.pt")
+    assert checkpoint.load(tmp_path / "a.pt") == {3: "cat", "dog": 4}

@@ -128,6 +128,7 @@ class Arrays:
         return None
 
     def _numpy_array(self, call: Call) -> Found:
+        axes = None
         match call.args, call.state:
             case (Global(name="numpy.ndarray"), *_), (*_, shape, dtype, is_fortran, data):
                 pass
@@ -135,6 +136,8 @@ class Arrays:
                 raise Skip(f"a {name}")
             case (data, dtype, shape, "C" | "F" as order), _:
                 is_fortran = order == "F"
+            case (data, dtype, shape, "K", order), _:
+                is_fortran, axes = False, integers(order)
             case _:
                 raise Skip("a NumPy array in an unknown form")
         dtype, is_swapped = _numpy_dtype(dtype)
@@ -143,6 +146,10 @@ class Arrays:
             raise ValueError("a NumPy array is not of its shape's size")
         step = -1 if is_fortran else 1
         strides = row_major(shape[::step], dtype.itemsize)[::step]
+        if axes is not None:
+            if sorted(axes) != list(range(len(shape))):
+                raise ValueError("a NumPy array's axes are not those of its shape")
+            shape, strides = tuple(shape[n] for n in axes), tuple(strides[n] for n in axes)
         return Found("numpy", name, View(data, name, 0, shape, strides, is_swapped), call)
 
 

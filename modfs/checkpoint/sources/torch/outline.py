@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+import numpy as np
+
 from modfs.checkpoint.format.limits import MAX_DEPTH, MAX_EXPANDED_SIZE, MAX_REPEATED_VALUES
 from modfs.checkpoint.format.names import Place, make_unique
 from modfs.checkpoint.format.selection import places
@@ -157,7 +159,8 @@ class Outline:
                 except Skip as skip:
                     self.skip(Place(place, f"<key {at}>"), f"under a key that is {skip}")
                     continue
-                if type(key) not in (int, tuple):
+                key = int(key) if isinstance(key, np.integer) else key
+                if type(key) not in (str, int, tuple):
                     self.skip(Place(place, repr(key)), f"under a key of type {type(key).__name__}")
                     continue
             if (node := self._node(value, Place(place, key), depth)) is not SKIPPED:
