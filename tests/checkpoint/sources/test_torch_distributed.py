@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint._extension import ZStandard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import modfs
 from modfs import checkpoint
-from modfs.errors import DataLoss, NotFound, Unimplemented
+from modfs.errors import DataLoss, InvalidArgument, NotFound, Unimplemented
 from tests.checkpoint.ranks.launch import launch, mesh, world
 from tests.checkpoint.sources.torch_support import assert_equal, bytes_read, misread
 from tests.checkpoint.support import flip
@@ -48,6 +49,9 @@ def save_and_restore_on_ranks(rank, directory):
     }
     model = MODEL | {name: distribute_tensor(MODEL[name], *how) for name, how in layouts.items()}
     dcp.save({"model": model, **REST, "ranks": {str(rank): rank}}, checkpoint_id=directory)
+    dcp.save(
+        {"model": model, "rank": rank}, checkpoint_id=directory / "apart", use_collectives=False
+    )
     target = {name: distribute_tensor(MODEL[name] * 0, line, [Shard(0)]) for name in layouts}
     checkpoint.restore(directory, {"model": target}, strict=False, group=world())
     return all(torch.equal(value.full_tensor(), MODEL[name]) for name, value in target.items())
@@ -61,7 +65,7 @@ def run(tmp_path_factory):
 
 @pytest.fixture
 def sharded(run, tmp_path):
-    return shutil.copytree(run[0], tmp_path / "sharded")
+    return shutil.copytree(run[0], tmp_path / "sharded", ignore=shutil.ignore_patterns("apart"))
 
 
 EVERYTHING = {"model": MODEL, **REST, "ranks": {str(rank): rank for rank in range(4)}}
@@ -157,14 +161,60 @@ def test_other_settings_of_the_writer_load(tmp_path):
     assert_equal(checkpoint.load(tmp_path), state)
 
 
-def test_layouts_that_are_not_read_are_refused_by_name(tmp_path):
-    safetensors = dcp.filesystem.SerializationFormat.SAFETENSORS
-    writer = dcp.FileSystemWriter(tmp_path / "a", serialization_format=safetensors)
-    dcp.save({"w": GRID}, storage_writer=writer)
-    dcp.save({"w": GRID}, checkpoint_id=tmp_path / "b", use_collectives=False)
-    for name, what in ("a", "safetensors"), ("b", "use_collectives=False"):
-        with pytest.raises(Unimplemented, match=what):
-            checkpoint.load(tmp_path / name)
+WRITERS = {
+    "safetensors": {"serialization_format": dcp.filesystem.SerializationFormat.SAFETENSORS},
+    "zstandard": {"_extensions": [ZStandard()]},
+}
+
+
+@pytest.mark.parametrize("layout", WRITERS)
+def test_each_layout_of_chunks_loads_and_converts(tmp_path, memory_root, layout):
+    state = {"model": MODEL, **REST}
+    dcp.save(state, storage_writer=dcp.FileSystemWriter(tmp_path, **WRITERS[layout]))
+    assert_equal(checkpoint.load(tmp_path), state)
+    checkpoint.convert(tmp_path, memory_root)
+    assert_equal(checkpoint.load(memory_root), state)
+    assert ("values" in checkpoint.verify(tmp_path).unchecked) == (layout == "safetensors")
+
+
+@pytest.mark.parametrize("layout", WRITERS)
+def test_no_flipped_bit_in_another_layout_gives_a_raw_error(tmp_path, memory_root, layout):
+    state = {"a": GRID, "b": GRID + 1, "pair": (GRID + 2, 7)}
+    dcp.save(state, storage_writer=dcp.FileSystemWriter(tmp_path, **WRITERS[layout]))
+    modfs.copytree(tmp_path, f"{memory_root}/a")
+    data, rng, refused = (tmp_path / "__0_0.distcp").read_bytes(), random.Random(0), 0
+    for at in rng.sample(range(len(data)), 100):
+        changed = bytearray(data)
+        changed[at] ^= 1 << rng.randrange(8)
+        modfs.write_bytes(f"{memory_root}/a/__0_0.distcp", changed)
+        try:
+            loaded = checkpoint.load(f"{memory_root}/a")
+        except (DataLoss, Unimplemented):
+            refused += 1
+        else:
+            assert_equal(loaded["pair"], state["pair"])
+            if layout == "zstandard":
+                assert_equal(loaded, state)
+    assert refused > 20
+
+
+def test_one_rank_that_saved_without_collectives_is_the_checkpoint(tmp_path):
+    dcp.save(REST, checkpoint_id=tmp_path, use_collectives=False)
+    for uri in tmp_path, tmp_path / "__0_0.distcp":
+        assert_equal(checkpoint.load(uri), REST)
+
+
+def test_ranks_that_saved_without_collectives_each_have_a_state_with_whole_tensors(run, tmp_path):
+    apart = shutil.copytree(run[0] / "apart", tmp_path / "apart")
+    with pytest.raises(InvalidArgument, match=r"name one: __0\.metadata, __1"):
+        checkpoint.load(apart)
+    assert_equal(checkpoint.load(apart / "__2.metadata"), {"model": MODEL, "rank": 2})
+    for rank in 1, 2, 3:
+        (apart / f"__{rank}.metadata").unlink()
+    with pytest.raises(NotFound, match=r"__1\.metadata"):
+        checkpoint.load(apart)
+    with pytest.raises(DataLoss, match="leave a part of it out"):
+        checkpoint.load(apart / "__0.metadata")
 
 
 def edit_metadata(directory, edit):
@@ -173,13 +223,13 @@ def edit_metadata(directory, edit):
     (directory / ".metadata").write_bytes(pickle.dumps(metadata))
 
 
-def test_a_compressed_checkpoint_is_refused_by_name(sharded):
-    def compress(metadata):
+def test_an_unknown_extension_is_refused_by_name(sharded):
+    def encrypt(metadata):
         for info in metadata.storage_data.values():
-            info.transform_descriptors = ["stream.zstd/1"]
+            info.transform_descriptors = ["stream.rot13/1"]
 
-    edit_metadata(sharded, compress)
-    with pytest.raises(Unimplemented, match="ZStandard"):
+    edit_metadata(sharded, encrypt)
+    with pytest.raises(Unimplemented, match="rot13"):
         checkpoint.load(sharded)
 
 

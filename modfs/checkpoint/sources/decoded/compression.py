@@ -28,7 +28,7 @@ class _Feed:
 
 
 def unzstd(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    zstandard = library("zstandard", "Orbax checkpoints", "orbax")
+    zstandard = library("zstandard", "Zstandard, as in Orbax checkpoints,", "orbax")
     reader = zstandard.ZstdDecompressor().stream_reader(_Feed(blocks), read_across_frames=True)
     try:
         while data := reader.read(RUN_SIZE):

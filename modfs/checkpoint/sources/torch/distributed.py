@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -14,18 +15,21 @@ from modfs.checkpoint.format.limits import MAX_INDEX_SIZE, MAX_REPEATED_VALUES, 
 from modfs.checkpoint.format.names import Place
 from modfs.checkpoint.format.tensors import CHUNK_SIZE, Box, StoredTensor, make_spec
 from modfs.checkpoint.sources.base import ReadTarget
+from modfs.checkpoint.sources.decoded.compression import MAX_RATIO
 from modfs.checkpoint.sources.formats import Folder, Format, Root
 from modfs.checkpoint.sources.shard_files import explain_size
 from modfs.checkpoint.sources.torch import metadata
 from modfs.checkpoint.sources.torch.arrays import Arrays, Skip, torch_dtype
 from modfs.checkpoint.sources.torch.base import ViewSource, box_of
+from modfs.checkpoint.sources.torch.chunks import SafetensorsPart, read_compressed
 from modfs.checkpoint.sources.torch.file import Saved, read_archive, read_saved
 from modfs.checkpoint.sources.torch.metadata import Entry
 from modfs.checkpoint.sources.torch.outline import SKIPPED, Outline
 from modfs.checkpoint.sources.torch.ranges import Job, Reader, Span, run, run_one
 from modfs.checkpoint.sources.torch.records import Record
 from modfs.checkpoint.sources.torch.storages import Want
-from modfs.checkpoint.sources.torch.views import View
+from modfs.checkpoint.sources.torch.views import View, row_major
+from modfs.dtypes import DTYPES
 from modfs.errors import DataLoss, NotFound, Unimplemented
 from modfs.files.progress import Meter
 from modfs.threads import map_in_threads
@@ -33,6 +37,9 @@ from modfs.threads import map_in_threads
 _INDEX_NAME = ".metadata"
 _SHARD_SUFFIX = ".distcp"
 _RANK_INDEX = re.compile(r"__\d+\.metadata")
+"""With `use_collectives=False`, each rank describes its own state."""
+_RANK_SHARD = re.compile(r"(__\d+)_\d+\.distcp", re.IGNORECASE)
+_ARCHIVE_OVERHEAD = 1 << 20
 _Part = tuple[ReadTarget, Box]
 
 
@@ -44,14 +51,19 @@ class DistributedSource(ViewSource):
         self._outline = Outline()
         self._chunks: dict[StoredTensor, Sequence[tuple[Box, Span]]] = {}
         self._views: dict[Span, View] = {}
+        self._bare: dict[StoredTensor, Entry] = {}  # Their chunks are safetensors.
+        self._headers: dict[tuple[str, int], SafetensorsPart] = {}
         self._has_crcs = True
         self._uri = root.file.uri
         self._skeleton: Any = None
         try:
             with self._blaming_metadata():
-                self._entries, self.files = self._read_metadata(root)
+                self._entries, self.files, self._compressed = self._read_metadata(root)
                 check_tensor_count(len(self._entries), self._uri)
                 self._leaves = [None if e.value else self._tensor(e) for e in self._entries]
+                archived = (chunks for t, chunks in self._chunks.items() if t not in self._bare)
+                values = (entry.value for entry in self._entries if entry.value)
+                metadata.check_apart([*values, *(span for each in archived for _, span in each)])
         except BaseException:
             self.close()
             raise
@@ -85,7 +97,7 @@ class DistributedSource(ViewSource):
     @property
     def unchecked(self) -> str:  # type: ignore[override]
         """Each chunk tells whether it has CRCs only as it is read."""
-        if not self._has_crcs:
+        if self._bare or not self._has_crcs:
             return "the values, since the files were saved without checksums"
         skipped = "the entries that are skipped, and " if self.skipped else ""
         return f"{skipped}the names in {_INDEX_NAME}, which has no checksum"
@@ -116,10 +128,18 @@ class DistributedSource(ViewSource):
                 raise DataLoss(f"the metadata is over the limit of {MAX_INDEX_SIZE} bytes")
             return metadata.parse(bytes(reader.read(0, reader.size)))
 
-        return run_one(self._files, root.name, parse)
+        def of_other_ranks() -> Iterator[metadata.Metadata]:
+            if root.name != _INDEX_NAME:
+                for name in filter(_RANK_INDEX.fullmatch, Folder.of(root.directory).files):
+                    yield run_one(self._files, name, parse)
+
+        return metadata.join(run_one(self._files, root.name, parse), of_other_ranks())
 
     def _open(self, span: Span, reader: Reader) -> Saved:
-        saved = read_saved(reader, span, self._verify)
+        if span in self._compressed:
+            saved = read_compressed(reader, span, MAX_INDEX_SIZE, self._verify)
+        else:
+            saved = read_saved(reader, span, self._verify)
         self._has_crcs &= saved.has_crcs
         return saved
 
@@ -136,14 +156,15 @@ class DistributedSource(ViewSource):
         except ValueError as error:
             raise DataLoss(f"the metadata is damaged: {error}") from None
         stored = sum(span.stop - span.start for _, span in entry.chunks)
-        if spec.nbytes and stored == spec.nbytes:
-            raise Unimplemented("this distributed checkpoint keeps its chunks as safetensors")
-        if stored < spec.nbytes:
+        is_compressed = any(span in self._compressed for _, span in entry.chunks)
+        if stored * (MAX_RATIO if is_compressed else 1) < spec.nbytes:
             raise DataLoss(
                 f"the metadata is damaged: {str(place)!r:.200} is larger than its chunks"
             )
         tensor = StoredTensor("", spec, ())
         self._chunks[tensor] = entry.chunks
+        if spec.nbytes and stored == spec.nbytes and not is_compressed:
+            self._bare[tensor] = entry
         return tensor
 
     def _fetch(self, targets: Sequence[ReadTarget], meter: Meter, threads: int) -> None:
@@ -154,7 +175,11 @@ class DistributedSource(ViewSource):
             if view := self._outline.views.get(tensor):  # It lies inside a value, such as a tuple.
                 wants.append(Want(tensor.name, view.part(region), target.out))
             for box, span in self._chunks.get(tensor, ()):
-                if boxes.intersect(box, region):
+                if not boxes.intersect(box, region):
+                    continue
+                if tensor in self._bare:
+                    wants.append(_want(target, box, self._bare_view(tensor, box, span)))
+                else:
                     parts[span].append((target, box))
         jobs = [Job(_ahead(s), partial(self._read_chunk, s, parts[s], meter)) for s in parts]
         for left in run(self._files, jobs, threads):
@@ -169,16 +194,31 @@ class DistributedSource(ViewSource):
         view = self._views.get(span) or self._find_view(span, tensor, box, reader)
         wants = [_want(target, box, view) for target, _ in parts]
         assert isinstance(view.storage, Record)
-        if _ahead(span) != span:
+        if _ahead(span) != span and span not in self._compressed:
             self._views[span] = view  # Its storage remembers that it has been checked.
             return wants
         self._storages.read_through(view.storage, wants, reader)
         meter.advance(sum(want.nbytes for want in wants))
         return []
 
+    def _bare_view(self, tensor: StoredTensor, box: Box, span: Span) -> View:
+        """Such a span gives the start of a header, and the size of the chunk."""
+        if (key := (span.file, span.start)) not in self._headers:
+            self._headers[key] = run_one(self._files, span.file, partial(SafetensorsPart, span))
+        dtype, name = tensor.spec.dtype, self._bare[tensor].name
+        itemsize = DTYPES[dtype].itemsize
+        record = self._headers[key].find(name, dtype, box, math.prod(box.shape) * itemsize)
+        if record is None:
+            raise self._files.damage(span.file, _contradicted(tensor.name).message)
+        return View(record, dtype, 0, box.shape, row_major(box.shape, itemsize))
+
     def _find_view(self, span: Span, tensor: StoredTensor, box: Box, reader: Reader) -> View:
         try:
-            saved = read_archive(reader, span, self._verify)
+            if span in self._compressed:
+                limit = tensor.spec.nbytes + _ARCHIVE_OVERHEAD
+                saved = read_compressed(reader, span, limit, self._verify)
+            else:
+                saved = read_archive(reader, span, self._verify)
         except DataLoss as error:
             raise DataLoss(f"in the tensor {tensor.name!r:.200}, {error.message}") from None
         try:
@@ -276,29 +316,33 @@ def _offers(folder: Folder) -> list[str]:
     shards = folder.ending_in(_SHARD_SUFFIX)
     if _INDEX_NAME in folder.files and (shards or len(folder.files) == 1):
         return [_INDEX_NAME]
-    if any(map(_RANK_INDEX.fullmatch, folder.files)):
-        raise Unimplemented(
-            "this distributed checkpoint was saved with use_collectives=False, so each rank has "
-            "a state of its own",
-            folder.location.uri,
-        )
-    return shards[:1]
+    ranks = set(filter(_RANK_INDEX.fullmatch, folder.files))
+    orphans = [name for name in shards if _own_index(name) not in ranks]
+    return orphans[:1] or (sorted(ranks) if shards else [])
+
+
+def _own_index(shard: str) -> str:
+    found = _RANK_SHARD.fullmatch(shard)
+    return found[1] + _INDEX_NAME if found else _INDEX_NAME
 
 
 def _leads_to(file: Root) -> Root | None:
     if not file.ends_in(_SHARD_SUFFIX) or not file.file.stat_if_any():
         return None
-    if file.directory.child(_INDEX_NAME).stat_if_any():
-        return Root(file.directory, _INDEX_NAME)
+    names = dict.fromkeys([_INDEX_NAME, _own_index(file.name)])
+    for name in names:
+        if file.directory.child(name).stat_if_any():
+            return Root(file.directory, name)
     raise NotFound(
         "no checkpoint: this is one rank's part of a distributed checkpoint, and its "
-        f"{_INDEX_NAME} is missing, as when a save never finished or a copy left out hidden files",
+        f"{' or '.join(names)} is missing, as when a save never finished or a copy left out "
+        "hidden files",
         file.file.uri,
     )
 
 
 DISTRIBUTED = Format(
-    recognizes=lambda root: root.name == _INDEX_NAME,
+    recognizes=lambda root: root.name == _INDEX_NAME or bool(_RANK_INDEX.fullmatch(root.name)),
     open=DistributedSource,
     offers=_offers,
     leads_to=_leads_to,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import re
 import sys
@@ -87,7 +88,10 @@ def read_saved(reader: Reader, span: Span, verify: bool) -> Saved:
         raise _unreadable(error) from None
 
 
-def read_archive(reader: Reader, span: Span, verify: bool) -> Saved:
+def read_archive(
+    reader: Reader, span: Span, verify: bool, hold: Callable[[Record], Record] | None = None
+) -> Saved:
+    """`hold` gives a storage's record in a form that outlives a reader of memory."""
     records = read_directory(reader, span)
     small = _read_small(reader, records, verify)
     for name in records:
@@ -111,8 +115,9 @@ def read_archive(reader: Reader, span: Span, verify: bool) -> Saved:
         record = records.get(folder + b"data/" + key.encode())
         if record is None or record.size != elements * itemsize:
             raise DataLoss(f"the file is damaged: the storage {key!r} is missing or resized")
-        return record
+        return held(record) if held else record
 
+    held = functools.cache(hold) if hold else None
     data = small.get(pickled.name) or pickled.contents(reader, verify)
     try:
         value = unpickle(io.BytesIO(data), _resolver(find, order.decode()))

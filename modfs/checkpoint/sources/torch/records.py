@@ -97,9 +97,13 @@ class Record:
 
     def contents(self, reader: Reader, verify: bool) -> bytes:
         data = b"".join(self.blocks(reader))
-        if verify and self.crc not in (None, zlib.crc32(data)):
-            raise _damaged(f"{self} fails its CRC")
+        if verify:
+            self.check(data)
         return data
+
+    def check(self, data: bytes | memoryview) -> None:
+        if self.crc not in (None, zlib.crc32(data)):
+            raise _damaged(f"{self} fails its CRC")
 
     def _inflate(self, pieces: Iterator[memoryview]) -> Iterator[memoryview]:
         inflater = zlib.decompressobj(-zlib.MAX_WBITS)
