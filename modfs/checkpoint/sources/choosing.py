@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,9 @@ from modfs.files.copying.order import INDEX_NAME, SHARD_NAME
 from modfs.files.location import Location
 
 _MAX_LISTED = 20
+_CLAIMS_MODEL = re.compile(
+    r"model|weights|params|checkpoint|ckpt|epoch|step|best|last|final|\.bin$", re.IGNORECASE
+)
 
 
 def choose(folder: Folder, formats: Sequence[Format]) -> str:
@@ -51,10 +55,17 @@ def choose(folder: Folder, formats: Sequence[Format]) -> str:
         candidates = markers + [name for name in candidates if ".safetensors" in name.lower()]
     elif adapters and not any(_is_model(name) for name in candidates):
         candidates = adapters
+    elif first := _among_strays(candidates):
+        strays = abridge([name for name in candidates if name != first], _MAX_LISTED)
+        warn(f"{folder.location.uri}: {first} is read, and not {strays}; name a file to choose")
+        return first
     if len(candidates) > 1:
         raise _several(folder, candidates)
     if candidates:
         return candidates[0]
+    if len(folder.files) == 1 and not folder.directories and folder.ending_in(".safetensors"):
+        warn(f"{folder.location.uri}: {folder.files[0]} is a trainer's side file, and no model")
+        return folder.files[0]
     reason = f"the directory has no {INDEX_NAME} and no .safetensors file or other weights"
     if offered:
         reason += f", apart from a trainer's {abridge(list(offered), _MAX_LISTED)}"
@@ -105,6 +116,17 @@ def _best_of_each(names: Sequence[str]) -> list[str]:
 
     safe = {weights(name) for name in names if ".safetensors" in name.lower()}
     return [name for name in names if ".safetensors" in name.lower() or weights(name) not in safe]
+
+
+def _among_strays(names: Sequence[str]) -> str | None:
+    """Return the only safetensors file or TensorFlow index, if no other is named like a model."""
+    firsts = [name for name in names if ".safetensors" in name.lower()]
+    firsts = firsts or [name for name in names if name.endswith(".index") and "ckpt" in name]
+    if len(firsts) != 1 or len(names) == 1:
+        return None
+    is_variant = layouts.split_variant(firsts[0])[1] is not None
+    has_rival = any(_CLAIMS_MODEL.search(name) for name in names if name != firsts[0])
+    return firsts[0] if is_variant or not has_rival else None
 
 
 def _stem(name: str) -> str:

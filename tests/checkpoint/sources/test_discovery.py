@@ -72,6 +72,8 @@ def test_a_directory_gives_the_model_and_no_side_file(memory_root, names):
         "model.fp16.safetensors model.bf16.safetensors",
         "model.pt head.safetensors",
         "model.onnx head.safetensors",
+        "best.pt head.safetensors",
+        "a.pt b.npz",
         f"model.safetensors {DIFFUSION}.safetensors",
         "adapter_model.safetensors model.fp16.safetensors",
         "model.SAFETENSORS model.SafeTensors",
@@ -173,6 +175,28 @@ def test_raw_data_is_no_rival_but_a_bad_download_is(tmp_path):
     (tmp_path / "train.bin").write_bytes(LFS_POINTER)
     with pytest.raises(InvalidArgument, match="train"):
         checkpoint.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "x.safetensors stats.npz",
+        "x.safetensors embeddings.pt x-q4.gguf data.h5",
+        "x.safetensors faiss.index",
+        "model.fp16.safetensors model.onnx",
+    ],
+)
+def test_the_only_safetensors_file_is_read_and_strays_are_named(memory_root, names):
+    write(memory_root, *names.split())
+    with pytest.warns(RuntimeWarning, match="is read, and not") as caught:
+        assert list(checkpoint.load(memory_root)) == names.split()[:1]
+    assert all(name in str(caught[0].message) for name in names.split())
+
+
+def test_a_side_file_with_a_directory_to_itself_is_read(memory_root):
+    write(memory_root, "optimizer.safetensors")
+    with pytest.warns(RuntimeWarning, match="side file"):
+        assert list(checkpoint.load(memory_root)) == ["optimizer.safetensors"]
 
 
 def test_a_newer_file_beside_our_index_is_reported(root):
