@@ -56,9 +56,7 @@ def convert(
         FailedPrecondition: The result would replace or hide other weights in that directory.
     """
     origin, destination = locate(src), locate(dst)
-    names = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
-    if names is not None and not (names and all(isinstance(name, str) for name in names)):
-        raise InvalidArgument("keys are one or more names such as 'model'", origin.uri)
+    names = plain.key_names(keys, origin.uri)
 
     def copy(source: Source) -> None:
         skeleton = source.skeleton

@@ -102,6 +102,16 @@ def report_metadata(source: Source, uri: str) -> None:
     report(uri, "the shards' metadata disagreed, and the first one's was kept", source.disputed)
 
 
+def key_names(keys: str | Iterable[str] | None, uri: str) -> list[str] | None:
+    """Return the names of what is to be written, or None for all."""
+    if keys is None:
+        return None
+    names = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
+    if not (names and all(isinstance(name, str) for name in names)):
+        raise InvalidArgument("keys are one or more names such as 'model'", uri)
+    return names
+
+
 def report(uri: str, what: str, names: Sequence[str]) -> None:
     if names:
         warn(f"{uri}: {what}: {abridge(names)}")

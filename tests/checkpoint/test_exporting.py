@@ -216,3 +216,37 @@ def test_a_tensor_is_cast_without_being_held_whole(src, out):
         tracemalloc.stop()
     assert peak < 16 << 20
     assert checkpoint.inspect(out).nbytes == 32 << 20
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_that_an_editor_saved_is_written_as_transformers_reads_it(src, out, encoding):
+    (src / "config.json").write_text(json.dumps(CONFIG), encoding)
+    checkpoint.export(src, out)
+    assert json.loads((out / "config.json").read_text("utf-8")) == CONFIG
+
+
+def test_a_config_that_is_not_json_is_reported(src, out):
+    (src / "config.json").write_text('{"dtype": "float32",}')
+    with pytest.warns(RuntimeWarning, match=r"config\.json is not a JSON object"):
+        checkpoint.export(src, out, dtype="float64")
+
+
+def test_lightnings_prefix_is_suggested(src, out):
+    state = {f"net.{name}": array for name, array in MODEL.items()}
+    checkpoint.save(src, {"state_dict": state, "pytorch-lightning_version": "2.5.0"})
+    with pytest.warns(RuntimeWarning, match=r"keys='state_dict/net\.'"):
+        checkpoint.export(src, out, keys="state_dict")
+    checkpoint.export(src, out, keys="state_dict/net.")
+    assert_same(checkpoint.load(out), MODEL)
+
+
+def test_a_model_that_peft_still_wraps_is_reported(src, out):
+    checkpoint.save(src, {"base_model.model.a.base_layer.weight": MODEL["a.w"]})
+    with pytest.warns(RuntimeWarning, match="merge_and_unload"):
+        checkpoint.export(src, out)
+
+
+@pytest.mark.parametrize("call", [checkpoint.convert, checkpoint.export])
+def test_a_number_is_refused_as_keys(src, out, call):
+    with pytest.raises(InvalidArgument, match="keys are"):
+        call(src, out, keys=3)

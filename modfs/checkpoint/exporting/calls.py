@@ -8,12 +8,11 @@ import re
 from collections.abc import Iterable
 from typing import Any, cast
 
-from modfs.caller import warn
 from modfs.checkpoint import plain
 from modfs.checkpoint.exporting import companions
 from modfs.checkpoint.exporting.companions import ADAPTER_CONFIG
 from modfs.checkpoint.exporting.folder import FolderWriter, split
-from modfs.checkpoint.exporting.model import container_of, find_model
+from modfs.checkpoint.exporting.model import container_of, find_model, report_wrappers
 from modfs.checkpoint.format import layouts
 from modfs.checkpoint.format.layouts import CONFIG
 from modfs.checkpoint.saving.shards import size_of
@@ -67,9 +66,7 @@ def export(
         Unimplemented: The source is in a format that modfs does not read.
     """
     origin, destination = locate(src), locate(dst)
-    names = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
-    if names is not None and not (names and all(isinstance(name, str) for name in names)):
-        raise InvalidArgument("keys are one or more names such as 'model'", origin.uri)
+    names = plain.key_names(keys, origin.uri)
     name_of_dtype, limit = _dtype_name(dtype), _byte_count(max_shard_size)
     is_one = isinstance(files, str) or not isinstance(files, Iterable)
     chosen = companions.named(map(locate, cast("Iterable[URILike]", [files] if is_one else files)))
@@ -91,8 +88,9 @@ def export(
             writer.write(share, copied, source.metadata, threads_for(destination), meter)
         plain.report_changes(pieces, destination.uri)
         plain.report_metadata(source, destination.uri)
-        if single not in layouts.PEFT and not destination.child(CONFIG).stat_if_any():
-            warn(f"{destination.uri}: from_pretrained needs a {CONFIG}; name one among the files")
+        if single not in layouts.PEFT:
+            companions.report_config(destination)
+            report_wrappers(source.skeleton, names, model, destination.uri)
 
     within = [container_of(name) for name in names or ()]
     with_source(origin, write, keys=[key for key in within if key] or None)
@@ -107,8 +105,9 @@ def _layout(
         # Beside a config.json, transformers would seek the base model in the folder too.
         return layouts.PEFT[0], {name: file for name, file in found.items() if name != CONFIG}
     copied: dict[str, Location | bytes] = {n: f for n, f in found.items() if n != ADAPTER_CONFIG}
-    config = read_config(found.get(CONFIG, destination.child(CONFIG)))
-    if data := companions.updated(config, dtype):
+    file = found.get(CONFIG, destination.child(CONFIG))
+    config = read_config(file)
+    if config and (data := companions.updated(file, config, dtype)):
         copied[CONFIG] = data
     is_diffusers = "_diffusers_version" in config and "model_type" not in config
     return layouts.DIFFUSERS_SINGLE if is_diffusers else layouts.TRANSFORMERS[0], copied

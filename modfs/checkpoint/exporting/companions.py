@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from modfs.caller import warn
 from modfs.checkpoint.format.layouts import CONFIG
 from modfs.checkpoint.plain import CASTABLE
 from modfs.checkpoint.sources.choosing import read_config
@@ -75,8 +76,8 @@ def _in_directory(directory: Location) -> dict[str, Location]:
     return {name: directory.child(name) for name in names}
 
 
-def updated(config: dict[str, Any], dtype: str | None) -> bytes | None:
-    """Return a config that describes the exported weights, or None if this one does."""
+def updated(file: Location, config: dict[str, Any], dtype: str | None) -> bytes | None:
+    """Return a config that describes the exported weights in UTF-8, or None if the file does."""
 
     def retyped(section: dict[str, Any]) -> dict[str, Any]:
         result = dict(section)
@@ -89,4 +90,15 @@ def updated(config: dict[str, Any], dtype: str | None) -> bytes | None:
 
     result = retyped(config)
     result.pop("transformers_weights", None)
-    return None if result == config else f"{json.dumps(result, indent=2)}\n".encode()
+    if result == config and json.detect_encoding(file.read_bytes(0, 4)) == "utf-8":
+        return None
+    return f"{json.dumps(result, indent=2)}\n".encode()
+
+
+def report_config(directory: Location) -> None:
+    """Warn if the folder has no config that `from_pretrained` can use."""
+    file = directory.child(CONFIG)
+    if not file.stat_if_any():
+        warn(f"{directory.uri}: from_pretrained needs a {CONFIG}; name one among the files")
+    elif not read_config(file):
+        warn(f"{directory.uri}: {CONFIG} is not a JSON object of settings, and was left as it is")

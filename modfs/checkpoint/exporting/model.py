@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from modfs.caller import warn
 from modfs.checkpoint import plain
 from modfs.checkpoint.format.limits import MAX_HEADER_SIZE
 from modfs.checkpoint.format.names import abridge
@@ -44,6 +45,24 @@ def find_model(skeleton: Any, keys: Sequence[str] | None, uri: str) -> dict[str,
         raise InvalidArgument(f"several tensors would be called {abridge(repeated)}", uri)
     own = unwrapped(names)
     return {own[name]: tensor for name, (_, tensor) in zip(names, named, strict=True)}
+
+
+def report_wrappers(
+    skeleton: Any, keys: Sequence[str] | None, names: Collection[str], uri: str
+) -> None:
+    """Warn of a wrapper that only the user can remove, since transformers raises no error."""
+    is_lightning = isinstance(skeleton, dict) and "pytorch-lightning_version" in skeleton
+    firsts = {name.partition(".")[0] for name in names}
+    if any(".base_layer." in name for name in names):
+        warn(
+            f"{uri}: PEFT wraps this model's layers, so from_pretrained will miss their weights; "
+            "save it after merge_and_unload()"
+        )
+    elif is_lightning and keys in (None, ["state_dict"]) and len(firsts) == 1:
+        warn(
+            f"{uri}: the names are a LightningModule's, so from_pretrained may miss every weight; "
+            f"keys='state_dict/{firsts.pop()}.' gives the model inside it"
+        )
 
 
 def _flat(names: list[str], is_chosen: bool, uri: str) -> list[str]:
