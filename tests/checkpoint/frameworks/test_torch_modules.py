@@ -234,3 +234,20 @@ def test_compare_leaves_a_tensor_resizable(memory_root):
 def test_empty_tensors_are_not_tied(memory_root):
     with pytest.raises(InvalidArgument, match=r"missing.*\[1\]"):
         restored(memory_root, [torch.ones(0)], [torch.ones(0), torch.ones(0)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_saving_and_restoring_leave_a_tensor_resizable(memory_root, dtype):
+    old, new = torch.ones(3, 2, dtype=dtype).T, torch.zeros(2, 3, dtype=dtype)
+    checkpoint.save_async(f"{memory_root}/a", old).result()
+    assert restored(f"{memory_root}/b", old, new).equal(old)
+    assert old.resize_(100).shape == new.resize_(100).shape
+
+
+def test_a_tensor_whose_memory_was_freed_is_refused(memory_root):
+    checkpoint.save(memory_root, freed := torch.ones(4))
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(InvalidArgument, match="storage has been freed"):
+        checkpoint.restore(memory_root, freed)
+    with pytest.raises(InvalidArgument, match="storage has been freed"):
+        checkpoint.save(f"{memory_root}/b", freed)

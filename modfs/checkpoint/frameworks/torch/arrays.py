@@ -6,6 +6,7 @@ import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from modfs.checkpoint.format.tensors import Shape
@@ -21,8 +22,38 @@ _CARRIERS = {
     for name in DTYPES
     if name.startswith(("bfloat", "float8", "float4", "int4", "uint4"))
 }
-# Memory that NumPy has seen can never be resized, and buffers that grow begin smaller than this.
-_MIN_SHARED = 2
+_TYPE_CODES = {name: dtype.str for name, dtype in DTYPES.items()}
+
+
+class _Memory:
+    """Keeps a storage alive for as long as an array views it."""
+
+    __slots__ = ("__array_interface__", "storage")
+    __array_interface__: dict[str, Any]
+    storage: torch.UntypedStorage
+
+
+def _view(tensor: torch.Tensor, dtype: str) -> Array:
+    """Show NumPy a tensor on the host. After `Tensor.numpy`, it could never be resized again."""
+    memory = _Memory()
+    memory.storage = tensor.untyped_storage()
+    if not memory.storage.nbytes():
+        raise InvalidArgument("a tensor's storage has been freed, so it has no values")
+    is_dense = tensor.is_contiguous()
+    memory.__array_interface__ = {
+        "version": 3,
+        "data": (tensor.data_ptr(), False),
+        "typestr": _TYPE_CODES[dtype],
+        "shape": tensor.shape,
+        "strides": None if is_dense else tuple(n * tensor.itemsize for n in tensor.stride()),
+    }
+    array = np.asarray(memory)
+    del memory.__array_interface__  # One for each of very many tensors would busy the collector.
+    return array
+
+
+def _is_addressable(array: torch.Tensor) -> bool:
+    return array.is_cpu and not array.is_conj() and not array.is_neg()
 
 
 def _is_dtensor(array: Any) -> bool:
@@ -67,8 +98,11 @@ class TorchKind(ArrayKind):
 
     def to_numpy(self, array: torch.Tensor) -> Array:
         name = _NAMES[array.dtype]
-        if array.numel() < _MIN_SHARED:
-            array = array.detach().clone()
+        if not array.numel():
+            return np.empty(array.shape, DTYPES[name])
+        if _is_addressable(array):
+            memory = _view(array, _CARRIERS.get(name, name))
+            return memory.view(DTYPES[name]) if name in _CARRIERS else memory
         if name not in _CARRIERS:
             return array.numpy(force=True)
         carrier = array.detach().resolve_neg().view(getattr(torch, _CARRIERS[name]))
@@ -98,8 +132,7 @@ class TorchKind(ArrayKind):
         return array.is_contiguous() or not is_broadcast(array.shape, array.stride())
 
     def memory(self, array: torch.Tensor) -> Array | None:
-        is_addressable = array.is_cpu and not array.is_conj() and not array.is_neg()
-        return self.to_numpy(array) if is_addressable and array.numel() >= _MIN_SHARED else None
+        return self.to_numpy(array) if _is_addressable(array) else None
 
     def mark_changed(self, array: torch.Tensor) -> None:
         # Autograd then refuses a backward pass through a graph that used the old values.
@@ -140,6 +173,6 @@ class TorchKind(ArrayKind):
             from modfs.checkpoint.frameworks.torch import dtensors
 
             return dtensors.identity(array)
-        if array.is_cpu and array.is_contiguous() and not (array.is_conj() or array.is_neg()):
+        if _is_addressable(array) and array.is_contiguous():
             return int(array.data_ptr())
         return array.device, array.data_ptr(), array.stride(), array.is_conj(), array.is_neg()
