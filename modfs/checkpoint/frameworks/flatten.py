@@ -36,6 +36,8 @@ from modfs.errors import InvalidArgument
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, dict, list, tuple})
 _KEY = (str, int, tuple)
+_LARGE = 1 << 12
+"""The text from which a value is encoded only once, however many places hold it."""
 
 _Place: TypeAlias = "tuple[_Place, Key] | None"
 """A parent's place and a key, or the root. One long key may stand above very many places, so only
@@ -88,6 +90,16 @@ class _Refusal(Exception):
         self.keys: list[Any] = []
 
 
+class _Encoded(NamedTuple):
+    """A large value's node. Sharing it refuses a state that repeats too much, without unfolding."""
+
+    node: Any
+    size: int
+    value: Any
+    per_rank: _Place
+    """This and the value are held so that nothing else gets their ids."""
+
+
 class _Encoder:
     def __init__(self, content_of: Callable[[StoredTensor], Content] | None) -> None:
         self.tensors: list[OutgoingPiece] = []
@@ -102,6 +114,7 @@ class _Encoder:
         self._parent_name: str | None = None
         self._is_hashed = False
         self._text_size = 0
+        self._large: dict[Hashable, _Encoded] = {}
 
     def encode(self, value: Any, place: _Place, depth: int) -> Any:
         cls: type = type(value)
@@ -247,14 +260,27 @@ class _Encoder:
             self._is_hashed = was_hashed
 
     def _children(self, items: Iterable[tuple[Any, Any]], place: _Place, depth: int) -> Any:
-        nodes = []
+        nodes, large, tensors = [], self._large, self.tensors
         for key, child in items:
+            start, count = self._text_size, len(tensors)
             try:
-                nodes.append(self.encode(child, (place, key), depth + 1))
+                if large and (known := large.get(self._context(child, depth))):
+                    node = known.node
+                    self._count_text(known.size)
+                else:
+                    node = self.encode(child, (place, key), depth + 1)
             except _Refusal as refusal:
                 refusal.keys.append(key)
                 raise
+            if (size := self._text_size - start) >= _LARGE and len(tensors) == count:
+                large[self._context(child, depth)] = _Encoded(node, size, child, self._per_rank)
+            nodes.append(node)
+        self._text_size += 2 * len(nodes)
         return nodes
+
+    def _context(self, value: Any, depth: int) -> Hashable:
+        """Return what is equal wherever a value that adds no tensor gets the same node."""
+        return id(value), id(self._per_rank), depth, self._is_hashed
 
     def _array(self, kind: ArrayKind, array: Any, place: _Place) -> Any:
         try:

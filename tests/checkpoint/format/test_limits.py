@@ -151,3 +151,19 @@ def test_a_torch_save_file_may_repeat_and_expand_in_moderation(tmp_path):
     torch.save(state, tmp_path / "small.pt")
     loaded = checkpoint.load(tmp_path / "small.pt", framework="numpy")
     assert_same(loaded, state | {"w": np.ones(1000, np.float32)})
+
+
+@pytest.mark.parametrize("double", [lambda x: [x, x], lambda x: {"": x, 0: x}])
+@pytest.mark.parametrize("leaf", [0, np.ones(1)])
+def test_a_state_that_doubles_at_each_level_is_refused_unexpanded(memory_root, double, leaf):
+    with pytest.raises(InvalidArgument, match="index over the limit"):
+        checkpoint.save(memory_root, functools.reduce(lambda x, _: double(x), range(60), leaf))
+
+
+def test_a_large_value_that_is_repeated_loads_as_copies(memory_root):
+    large = [np.ones(1), np.ones(0), "a" * 100_000]
+    state = [large, large, large[::2], checkpoint.PerRank(large)]
+    loaded = round_trip(memory_root, state + state[2:3] * 2)
+    assert loaded[4] is not loaded[5]
+    assert loaded[0][0] is loaded[5][0] is not loaded[3][0][0]
+    assert_same(loaded[5], large[::2])
