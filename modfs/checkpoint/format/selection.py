@@ -45,6 +45,16 @@ class _Wanted:
 _UNWANTED = _Wanted()
 
 
+def key_names(keys: str | Iterable[str] | None, uri: str) -> list[str] | None:
+    """Return a call's `keys=` as a list, or None for everything."""
+    if keys is None:
+        return None
+    names = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidArgument("keys are names such as 'optimizer/state/0'", uri)
+    return names
+
+
 def select(skeleton: Any, keys: Iterable[str], uri: str) -> Any:
     """Keep the tensors and subtrees that `keys` names, and the containers above them.
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from modfs.checkpoint.format.limits import MAX_SPELT_TIE, MAX_SPELT_TIES
 from modfs.checkpoint.format.names import Place, PlaceNames
-from modfs.checkpoint.format.selection import places, select, select_rank, tensors_in
+from modfs.checkpoint.format.selection import key_names, places, select, select_rank, tensors_in
 from modfs.checkpoint.format.tensors import JAX_KEY_PREFIX, StoredTensor
 from modfs.checkpoint.format.tree import fill
 from modfs.checkpoint.frameworks.lookup import kind_named, team_for
@@ -19,7 +19,7 @@ from modfs.checkpoint.loading.batches import BatchedRead, read_in_batches
 from modfs.checkpoint.protocols.kinds import ArrayKind
 from modfs.checkpoint.sources import ReadTarget, Source, with_source
 from modfs.dtypes import Array
-from modfs.errors import Changed, InvalidArgument, ResourceExhausted
+from modfs.errors import Changed, ResourceExhausted
 from modfs.files.location import locate
 from modfs.files.progress import Meter, Progress
 from modfs.uri import URILike
@@ -127,9 +127,7 @@ def load(
     """
     team = team_for(group)
     location = locate(uri)
-    names = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
-    if names and not all(isinstance(name, str) for name in names):
-        raise InvalidArgument("keys are names such as 'optimizer/state/0'", location.uri)
+    names = key_names(keys, location.uri)
 
     def read(source: Source) -> tuple[Any, str | None]:
         skeleton, tensors = source.skeleton, source.tensors

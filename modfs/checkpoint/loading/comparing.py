@@ -73,7 +73,7 @@ def compare(
             view = viewer.view(source.skeleton)
             return RestorePlan(view, into, team, cast=cast, is_dry=True).mismatches
 
-        return with_source(location, match, verify=verify)
+        return with_source(location, match, verify=verify, keys=viewer.keys)
 
     found = team.together(compare_alone)
     return Comparison(

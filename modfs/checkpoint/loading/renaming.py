@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from modfs.checkpoint.format.limits import MAX_DEPTH
 from modfs.checkpoint.format.names import join
 from modfs.checkpoint.format.prefixes import Respelling, without_reserved
-from modfs.checkpoint.format.selection import select, subtree
+from modfs.checkpoint.format.selection import key_names, select, subtree
 from modfs.checkpoint.format.tree import RankValues, with_metadata
 from modfs.errors import InvalidArgument
 
@@ -32,9 +32,7 @@ class Viewer:
     """Checks `keys` and `rename` once, and applies them to each skeleton that is opened."""
 
     def __init__(self, keys: str | Iterable[str] | None, rename: Rename | None, uri: str) -> None:
-        self._keys = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
-        if self._keys and not all(isinstance(key, str) for key in self._keys):
-            raise InvalidArgument("keys are names such as 'optimizer/state/0'", uri)
+        self.keys = key_names(keys, uri)
         if isinstance(rename, Mapping):
             rename = _by_prefix(rename, uri) if rename else None
         elif rename is not None and not callable(rename):
@@ -43,10 +41,10 @@ class Viewer:
 
     def view(self, skeleton: Any) -> View:
         is_lone_leaf = False
-        if self._keys is not None:
-            skeleton = select(skeleton, self._keys, self._uri)
-            if len(set(self._keys)) == 1:
-                key = self._keys[0]
+        if self.keys is not None:
+            skeleton = select(skeleton, self.keys, self._uri)
+            if len(set(self.keys)) == 1:
+                key = self.keys[0]
                 skeleton = subtree(skeleton, key)
                 is_lone_leaf = isinstance(skeleton, dict) and [
                     key.endswith(join(None, step)) and not _children(child)

@@ -91,10 +91,12 @@ def restore(
 
     # No collective call is made with a source open, since one rank alone may have to reopen it.
     if team.size > 1:
-        team.together(lambda: with_source(location, check, verify=verify))
+        team.together(lambda: with_source(location, check, verify=verify, keys=viewer.keys))
         has_begun = True
     try:
-        plan, save_id = team.together(lambda: with_source(location, read, verify=verify))
+        plan, save_id = team.together(
+            lambda: with_source(location, read, verify=verify, keys=viewer.keys)
+        )
         if len(set(team.gather(save_id))) > 1:
             raise Changed("the ranks read different saves", location.uri)
         state: _State = team.together(plan.finish)

@@ -3,6 +3,7 @@ import re
 
 import numpy as np
 import pytest
+import torch
 
 from modfs import checkpoint
 from modfs.dtypes import DTYPES
@@ -173,3 +174,20 @@ def test_without_strict_only_a_lone_missing_entry_passes_in_silence(memory_root)
         checkpoint.restore(memory_root, {"l": blank([ONE])}, strict=False)
     with pytest.warns(RuntimeWarning, match=r"nothing matched: state\['ema'\]"):
         checkpoint.restore(memory_root, {"l": None, "ema": {"w": ONE}}, strict=False)
+
+
+@pytest.mark.parametrize("keys", [3, [3], b"a"])
+def test_keys_that_are_not_names_are_refused(memory_root, keys):
+    checkpoint.save(memory_root, {"a": 1})
+    with pytest.raises(InvalidArgument, match="keys are names"):
+        checkpoint.restore(memory_root, {"a": 0}, keys=keys)
+    with pytest.raises(InvalidArgument, match="keys are names"):
+        checkpoint.load(memory_root, keys=keys)
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_is_skipped_outside_the_keys_goes_unmentioned(tmp_path):
+    torch.save({"model": {"w": torch.ones(2)}, "function": print}, tmp_path / "a.pt")
+    target = {"w": torch.zeros(2)}
+    assert checkpoint.compare(tmp_path / "a.pt", target, keys="model").matches
+    assert checkpoint.restore(tmp_path / "a.pt", target, keys="model")["w"].all()
