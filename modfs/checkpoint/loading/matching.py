@@ -288,7 +288,7 @@ class Matcher:
         is_resized = isinstance(saved, list | tuple) and len(saved) != len(target) and not is_fixed
         expected = target
         if is_resized and ordinary.is_plain(target) and ordinary.is_plain(saved):
-            expected = [ordinary.pattern_of(target)] * len(saved)  # Such as a history of losses.
+            expected = ordinary.patterns_for(saved, target)  # Such as a history of losses.
         if (items := _positions(saved, expected)) is None:
             return self._retyped(saved, target, path)
         values = self._children(items, dict(enumerate(expected)), path, is_fixed=is_fixed)
@@ -296,14 +296,15 @@ class Matcher:
 
     def _deque(self, saved: Any, target: deque[Any], path: Path) -> Finish:
         """A deque's length is data, whatever it holds."""
-        if not isinstance(saved, list | tuple):
+        if (items := _positions(ungrouped(saved), ())) is None:
             return self._retyped(saved, target, path)
+        saved = [items[at] for at in sorted(items)]
         if target.maxlen is not None and len(saved) > target.maxlen:
             reason = f"saved with {len(saved)} items, and the target holds at most {target.maxlen}"
             shapes = (len(saved),), (target.maxlen,)
             return self.refuse(Mismatch("reshaped", path, saved, target, reason, shapes))
         is_alike = len(saved) == len(target) == len(set(map(id, target)))
-        expected = list(target) if is_alike else [ordinary.pattern_of(target)] * len(saved)
+        expected = list(target) if is_alike else ordinary.patterns_for(saved, target)
         values = self._sequence(saved, expected, path)
 
         def finish() -> deque[Any]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import fields, is_dataclass
 from enum import Enum
+from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
@@ -17,6 +18,7 @@ from modfs.checkpoint.format.tensors import StoredTensor
 from modfs.checkpoint.format.tree import as_container, fill
 from modfs.checkpoint.format.values import is_plain_value
 from modfs.checkpoint.frameworks.flatten import flatten
+from modfs.checkpoint.frameworks.lookup import parts_of
 from modfs.checkpoint.frameworks.objects import Parts
 
 NUMBER = int | float | complex | np.number | np.bool_
@@ -52,12 +54,21 @@ def _member(cls: type[Enum], value: Any) -> Enum | None:
     return found
 
 
-def members_like(values: Iterable[Any], examples: Iterable[Any]) -> list[Any]:
-    """Return keys or a set's members, as members of the enum of which all the examples are."""
-    classes = set(map(type, examples))
-    if len(classes) == 1 and issubclass(cls := classes.pop(), Enum):
-        return [_member(cls, value) for value in values]
-    return list(values)
+def members_like(values: Iterable[Any], examples: Collection[Any]) -> list[Any]:
+    """Return keys or a set's members, with the enums that the examples have."""
+    pattern = pattern_of(examples)
+    known = {saved_key(each): each for each in examples if isinstance(each, Enum)}
+    if pattern is None:
+        return [known.get(value, value) for value in values]
+    return [_with_enums(value, pattern) for value in values]
+
+
+def _with_enums(value: Any, pattern: Any) -> Any:
+    if isinstance(pattern, Enum):
+        return _member(type(pattern), value)
+    if isinstance(pattern, tuple) and isinstance(value, tuple) and len(value) == len(pattern):
+        return getattr(pattern, "_make", tuple)(map(_with_enums, value, pattern))
+    return value
 
 
 def saved_key(key: Any) -> Any:
@@ -79,6 +90,9 @@ def record_parts(value: Any) -> Parts | None:
 
     def rebuild(values: dict[Any, Any]) -> Any:
         result = copy.copy(value)
+        for name in list(getattr(result, "__dict__", ())):
+            if isinstance(getattr(type(value), name, None), cached_property):
+                del vars(result)[name]  # It was computed from the old fields.
         for name, child in values.items():
             object.__setattr__(result, name, child)  # It may be frozen.
         return result
@@ -100,9 +114,33 @@ def is_plain(value: Any, depth: int = 0) -> bool:
     return (items := as_container(value)) is not None and is_plain(items, depth + 1)
 
 
-def pattern_of(examples: Iterable[Any]) -> Any:
-    """Return the target for each item of a container whose length is data. None takes any."""
+def pattern_of(examples: Iterable[Any], depth: int = 0) -> Any:
+    """Return the target for each item of a container whose length is data. None takes any.
+
+    It has the classes on which the examples agree, and none of their arrays.
+    """
     items = list(examples)
-    is_alike = len(set(map(type, items))) == 1
-    has_class = is_alike and (isinstance(items[0], Enum) or is_dataclass(items[0]))
-    return items[0] if has_class and is_plain(items[0]) else None
+    if len(set(map(type, items))) != 1 or depth > MAX_DEPTH:
+        return None
+    first = items[0]
+    if isinstance(first, Enum) or (is_dataclass(first) and is_plain(first)):
+        return first
+    if is_dataclass(first) and (parts := record_parts(first)):
+        if hasattr(first, "state_dict") or parts_of(first):  # It is not saved by its fields.
+            return None
+        columns = {name: [getattr(item, name, None) for item in items] for name in parts.children}
+        return parts.rebuild({name: pattern_of(each, depth + 1) for name, each in columns.items()})
+    if isinstance(first, tuple) and len(set(map(len, items))) == 1:
+        patterns = tuple(pattern_of(each, depth + 1) for each in zip(*items, strict=True))
+        if hasattr(first, "_make"):
+            return first._make(patterns)
+        return patterns if any(each is not None for each in patterns) else None
+    return None
+
+
+def patterns_for(saved: Iterable[Any], examples: Iterable[Any]) -> list[Any]:
+    """Return a target for each saved item. One that is no such tuple comes back as it was saved."""
+    pattern = pattern_of(examples)
+    if not isinstance(pattern, tuple):
+        return [pattern for _ in saved]
+    return [pattern if type(e) is tuple and len(e) == len(pattern) else None for e in saved]

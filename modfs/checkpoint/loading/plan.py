@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Set
+from enum import Enum
 from typing import Any
 
 from modfs.checkpoint.format.tensors import StoredTensor
+from modfs.checkpoint.format.values import is_plain_value
 from modfs.checkpoint.frameworks.lookup import abstract_kind, kind_named, kind_of
 from modfs.checkpoint.frameworks.objects import Loader
 from modfs.checkpoint.frameworks.rehearsal import Inconclusive, placeholders, rehearse
@@ -168,6 +171,5 @@ def _is_likely_taken(mismatch: Mismatch, path: Path) -> bool:
 
 
 def _is_leaf(target: Any) -> bool:
-    return isinstance(target, int | float | str) or bool(
-        kind_of(type(target)) or abstract_kind(target)
-    )
+    is_value = target is not None and (isinstance(target, Enum | Set) or is_plain_value(target))
+    return is_value or bool(kind_of(type(target)) or abstract_kind(target))

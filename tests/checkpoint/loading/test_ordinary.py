@@ -1,8 +1,9 @@
 import dataclasses
 import datetime
 import enum
+import functools
 from argparse import Namespace
-from collections import Counter, deque
+from collections import Counter, deque, namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -84,3 +85,48 @@ def test_a_value_that_the_targets_class_cannot_hold_is_a_mismatch(
 ):
     with pytest.raises(InvalidArgument, match=reason):
         restored(memory_root, state, target)
+
+
+@pytest.mark.parametrize("value", [Phase.COOL, Path("a"), {1}, datetime.date.max, 1j, b"b"])
+def test_one_key_makes_a_plain_value_the_root(memory_root, value):
+    assert restored(memory_root, {"a": value, "b": 0}, value, keys="a") == value
+
+
+def test_a_copy_of_a_dataclass_forgets_what_it_had_cached(memory_root):
+    @dataclasses.dataclass
+    class Batch:
+        size: int
+
+        @functools.cached_property
+        def tokens(self):
+            return self.size * 10
+
+    target = Batch(1)
+    assert target.tokens == 10
+    assert restored(memory_root, Batch(5), target).tokens == 50
+
+
+Pair = namedtuple("Pair", "phase weights")
+
+
+@pytest.mark.parametrize("make", [Pair, lambda phase, weights: Progress(0, phase, weights)])
+def test_the_items_of_a_deque_that_grew_take_the_class_of_its_example(memory_root, make):
+    saved = deque(make(Phase.COOL, np.full(2, n)) for n in (1, 2))
+    example = make(Phase.WARM, np.zeros(2, int))
+    assert repr(restored(memory_root, saved, deque([example]))) == repr(saved)
+    assert not example.weights.any()
+
+
+@pytest.mark.parametrize("cls", [set, list, Counter])
+def test_enums_are_rebuilt_inside_tuples(memory_root, cls):
+    saved = cls([(Phase.WARM, 1), (Phase.COOL, 2)])
+    assert restored(memory_root, saved, cls([(Phase.WARM, 0)])) == saved
+
+
+def test_a_set_of_several_types_keeps_its_enums(memory_root):
+    assert restored(memory_root, {Phase.COOL, 1}, {Phase.COOL, 0}) == {Phase.COOL, 1}
+
+
+def test_a_deque_takes_what_rename_leaves_of_one(memory_root):
+    found = restored(memory_root, {"a": deque([1, 2, 3])}, {"a": deque([0])}, rename={"a/0": None})
+    assert found == {"a": deque([2, 3])}
