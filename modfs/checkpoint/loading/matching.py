@@ -264,7 +264,8 @@ class Matcher:
             except ValueError as error:
                 return self._retyped(saved, target, path, str(error))
             saved = dict(zip(keys, saved.values(), strict=True))
-            expected = dict.fromkeys(keys, ordinary.pattern_of(target.values()))
+            patterns = ordinary.patterns_for(saved.values(), target.values())
+            expected = dict(zip(saved, patterns, strict=True))
         values = self._children(saved, expected, path, is_fixed=False)
         versions = self.adopt(saved._metadata) if hasattr(saved, "_metadata") else None
 

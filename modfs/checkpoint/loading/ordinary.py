@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cached_property
@@ -60,15 +60,13 @@ def members_like(values: Iterable[Any], examples: Collection[Any]) -> list[Any]:
     known = {saved_key(each): each for each in examples if isinstance(each, Enum)}
     if pattern is None:
         return [known.get(value, value) for value in values]
-    return [_with_enums(value, pattern) for value in values]
+    return [_with_enums(pattern, value) for value in values]
 
 
-def _with_enums(value: Any, pattern: Any) -> Any:
+def _with_enums(pattern: Any, value: Any) -> Any:
     if isinstance(pattern, Enum):
         return _member(type(pattern), value)
-    if isinstance(pattern, tuple) and isinstance(value, tuple) and len(value) == len(pattern):
-        return getattr(pattern, "_make", tuple)(map(_with_enums, value, pattern))
-    return value
+    return (isinstance(pattern, tuple) and _map_fields(_with_enums, pattern, value)) or value
 
 
 def saved_key(key: Any) -> Any:
@@ -139,8 +137,19 @@ def pattern_of(examples: Iterable[Any], depth: int = 0) -> Any:
 
 
 def patterns_for(saved: Iterable[Any], examples: Iterable[Any]) -> list[Any]:
-    """Return a target for each saved item. One that is no such tuple comes back as it was saved."""
+    """Return a target for each saved item. A part unlike the examples comes back as it is."""
     pattern = pattern_of(examples)
+    return [_fitted(pattern, item) for item in saved]
+
+
+def _fitted(pattern: Any, saved: Any) -> Any:
     if not isinstance(pattern, tuple):
-        return [pattern for _ in saved]
-    return [pattern if type(e) is tuple and len(e) == len(pattern) else None for e in saved]
+        return None if saved is None and not isinstance(pattern, Enum) else pattern
+    return _map_fields(_fitted, pattern, saved)
+
+
+def _map_fields(function: Callable[[Any, Any], Any], pattern: tuple[Any, ...], value: Any) -> Any:
+    """Return a tuple of the pattern's class, or None if the value is no tuple of its length."""
+    if not isinstance(value, tuple) or len(value) != len(pattern):
+        return None
+    return getattr(pattern, "_make", tuple)(map(function, pattern, value))

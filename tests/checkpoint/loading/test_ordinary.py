@@ -3,7 +3,7 @@ import datetime
 import enum
 import functools
 from argparse import Namespace
-from collections import Counter, deque, namedtuple
+from collections import Counter, defaultdict, deque, namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -130,3 +130,10 @@ def test_a_set_of_several_types_keeps_its_enums(memory_root):
 def test_a_deque_takes_what_rename_leaves_of_one(memory_root):
     found = restored(memory_root, {"a": deque([1, 2, 3])}, {"a": deque([0])}, rename={"a/0": None})
     assert found == {"a": deque([2, 3])}
+
+
+def test_an_item_unlike_the_example_comes_back_as_it_was_saved(memory_root):
+    items = [None, (1, 2, 3), Pair(None, 1), Pair(Pair(1, 2), 1)]
+    example = Pair(Pair(0, 0), 0)
+    saved = [items, defaultdict(int, enumerate(items))]
+    assert restored(memory_root, saved, [[example], defaultdict(int, {0: example})]) == saved
