@@ -28,13 +28,14 @@ class RestorePlan(Matcher):
         team: Team,
         *,
         cast: bool,
+        strict: bool = True,
         is_dry: bool = False,
         rehearses: bool = True,
     ) -> None:
         super().__init__(team, casts=cast, is_dry=is_dry)
         self.cautions: list[str] = []
         """What `finish` found that the user should hear of."""
-        self._renamed, self._rehearses = view.renamed, rehearses
+        self._renamed, self._rehearses, self._is_strict = view.renamed, rehearses, strict
         self._loaders: list[Loader] = []
         saved = view.skeleton
         if view.is_lone_leaf and len(saved) == 1 and _is_leaf(target):
@@ -71,9 +72,10 @@ class RestorePlan(Matcher):
         start = len(self.mismatches)
         state = self.match(saved, loader.state, path)
         doubts = [each for each in self.mismatches[start:] if not (each.is_final or each.waiver)]
-        if doubts and self._rehearses and loader.may_take_more:
+        asked = doubts if self._is_strict else _without_gaps(doubts, path)
+        if asked and self._rehearses and loader.may_take_more:
             ask = self._ask_module if loader.is_module else self._ask_object
-            ask(doubts, saved, loader, path)
+            ask(asked, saved, loader, path)
         for each in doubts:
             each.is_final = True
         self._loaders.append(loader)
@@ -153,6 +155,13 @@ def _loader_of(target: Any, casts: bool, renamed: dict[str, str]) -> Loader:
 def _state_after(twin: Any, saved: Any) -> Any:
     twin.load_state_dict(placeholders(saved))
     return twin.state_dict()
+
+
+def _without_gaps(doubts: list[Mismatch], path: Path) -> list[Mismatch]:
+    """Leave out the missing names, which keep their values, unless they may have been renamed."""
+    if any(each.verdict == EXTRA and not _is_growth(each, path) for each in doubts):
+        return doubts
+    return [each for each in doubts if each.verdict != MISSING or type(each.path[-1]) is not str]
 
 
 def _is_growth(mismatch: Mismatch, path: Path) -> bool:

@@ -73,7 +73,7 @@ def restore(
     has_begun = False
 
     def check(source: Source) -> RestorePlan:
-        plan = RestorePlan(viewer.view(source.skeleton), into, team, cast=cast)
+        plan = RestorePlan(viewer.view(source.skeleton), into, team, cast=cast, strict=strict)
         if strict and plan.mismatches:
             raise InvalidArgument(refusal(plan.mismatches), location.uri)
         source.prepare(plan.reads.tensors)

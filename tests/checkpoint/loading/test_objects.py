@@ -105,3 +105,19 @@ def test_what_it_would_refuse_or_lose_is_found_before_any_change(
     assert not first.any()
     assert not np.any(target.value)
     assert random.getstate() == generator
+
+
+def test_without_strict_an_object_keeps_what_the_checkpoint_lacks(memory_root):
+    class Tracker:
+        step, best = 0, 5
+
+        def state_dict(self):
+            return {"step": self.step, "best": self.best}
+
+        def load_state_dict(self, state):
+            self.step, self.best = state["step"], state.get("best", 0)
+
+    checkpoint.save(memory_root, {"step": 3})
+    tracker = checkpoint.restore(memory_root, Tracker(), strict=False)
+    assert (tracker.step, tracker.best) == (3, 5)
+    assert checkpoint.restore(memory_root, Tracker()).best == 0
