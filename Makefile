@@ -1,13 +1,15 @@
 # Each target sets up the virtual environment that it needs. `make PYTHON=python3.12 ...` picks
 # the interpreter for new ones.
 PYTHON ?= python3
+IN_PARALLEL = --numprocesses auto --maxprocesses 4 --dist loadscope
 
-.PHONY: help demo test test-integrations test-large soak lint bench
+.PHONY: help demo test test-integrations test-servers test-large soak lint bench
 
 help:
 	@echo "make demo               save and load a real model, on disk and on a local gs:// server"
 	@echo "make test               run the tests"
 	@echo "make test-integrations  run the tests that need other frameworks"
+	@echo "make test-servers       run the tests against servers that others wrote"
 	@echo "make test-large         run the tests that download large models or move gigabytes"
 	@echo "make soak               search for races in runs; SCHEDULES=20000 or MINUTES=10 says how long"
 	@echo "make lint               check style, formatting, types and the direction of imports"
@@ -17,10 +19,13 @@ demo: .venv-demo/.installed
 	@.venv-demo/bin/python examples/demo.py
 
 test: .venv/.installed
-	.venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadscope --durations 10
+	.venv/bin/python -m pytest $(IN_PARALLEL) --durations 10
 
 test-integrations: .venv-integrations/.installed
-	.venv-integrations/bin/python -m pytest tests/integrations --numprocesses auto --maxprocesses 4 --dist loadscope
+	.venv-integrations/bin/python -m pytest tests/integrations $(IN_PARALLEL)
+
+test-servers: .venv/.installed
+	.venv/bin/python -m pytest -m 'servers and not large' $(IN_PARALLEL)
 
 test-large: .venv/.installed
 	.venv/bin/python -m pytest -m large

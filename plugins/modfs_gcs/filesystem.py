@@ -19,7 +19,14 @@ from modfs.abi import (
     WriteMode,
     WriteOptions,
 )
-from modfs.errors import Changed, DirectoryNotEmpty, InvalidArgument, NotFound, PermissionDenied
+from modfs.errors import (
+    Changed,
+    DirectoryNotEmpty,
+    InvalidArgument,
+    IsADirectory,
+    NotFound,
+    PermissionDenied,
+)
 from modfs.object_store import ObjectStore
 from modfs_gcs import options as gcs_options
 from modfs_gcs.client.api import ABSENT, Bucket, Condition, Object
@@ -168,7 +175,10 @@ class GCSFileSystem(ObjectStore):
 
     def delete_version(self, path: str, version: Hashable) -> None:
         with self.expecting_file(path) as key:
-            self._bucket.delete_if(key, _generation(version))
+            if not self._bucket.delete_if(key, _generation(version)) and self.has_objects(
+                f"{key}/"
+            ):
+                raise IsADirectory("is a directory", self.uri(path))
 
     def rename(self, source_path: str, path: str, durable: bool) -> None:
         key = self._new_key(path)

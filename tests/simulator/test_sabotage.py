@@ -182,8 +182,10 @@ def test_the_search_finds_a_fault_and_shrinks_it_to_its_cause(disk):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(checkpoint, "save", swallow_errors)
         results = (explore(seed, disk) for seed in range(300))
-        found = next(r for r in results if is_caught(r) and not r.schedule.is_run)
-        shrunk = shrink(found, disk)
+        caught = (r for r in results if is_caught(r) and not r.schedule.is_run)
+        # Some need an earlier save as well, which their own then fails to replace.
+        pairs = ((found, shrink(found, disk)) for found in caught)
+        found, shrunk = next(pair for pair in pairs if len(pair[1].schedule.processes) == 1)
     (process,) = shrunk.schedule.processes
     (event,) = shrunk.schedule.events.values()
     assert [type(operation) for operation in process.operations] == [Save]

@@ -131,8 +131,9 @@ class Survey:
             if step.save_id in (self._in_flight or ()) and not committed_ids(step.entries):
                 steps[number] = step._replace(status=Status.DISCARDED)
                 continue
-            epoch = epoch_of(*step.stamp[:2]) if step.owned and step.stamp else None
-            if epoch and epoch < latest and descends(latest, epoch):
+            stamp = None if step.is_link else step.stamp
+            epoch = epoch_of(*stamp[:2]) if stamp and stamp.step == number else None
+            if epoch and epoch < latest and step.owned and descends(latest, epoch):
                 is_good = step.status is Status.GOOD
                 step = step._replace(
                     status=Status.DISCARDED if is_good else step.status, is_stray=True

@@ -131,9 +131,9 @@ class Transaction:
             before, entries = self._old.entry, self._check_replaceable()
             if self._old.entry == before or not self._is_conditional():
                 break
-        if self._fenced:
-            self._fenced.check_fence()
-        if trouble := self._find_trouble(entries):
+        trouble = self._find_trouble(entries)
+        self._check_fence()  # Last, since a takeover is the cause of whatever else it brings.
+        if trouble:
             raise trouble
 
     def commit(self, data: bytes) -> None:
@@ -220,7 +220,12 @@ class Transaction:
         except Error as error:
             raise self._in_doubt(error) from error.__cause__
         self._may_have_committed = False
+        self._check_fence()
         raise trouble
+
+    def _check_fence(self) -> None:
+        if self._fenced:
+            self._fenced.check_fence()
 
     def _is_conditional(self) -> bool:
         entry = self._old.entry

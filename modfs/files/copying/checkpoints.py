@@ -188,7 +188,7 @@ class Checkpoints:
             raise DataLoss(
                 f"names no shards, so it will not replace that in {target.root.uri}", uri
             )
-        is_whole_there = bool(old and replaces and all(map(target.seen, old.shards)))
+        is_whole_there = bool(old and replaces and all(map(target.seen, sorted(old.shards))))
         if name in self._missing and (strict or is_whole_there):
             raise NotFound(f"names {self._missing[name][0]}, which is missing", uri)
         for shard in filter(self.is_left_out, sorted(index.shards)):

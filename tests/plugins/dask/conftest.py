@@ -6,7 +6,7 @@ from modfs import runtime as rt
 from modfs_dask.job import local_cluster
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def client(gcs_server):
     """Three worker processes, which see the local GCS server. No test may kill one of them."""
     with local_cluster(3) as cluster, Client(cluster, set_as_default=False) as client:

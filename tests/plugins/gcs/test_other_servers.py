@@ -12,6 +12,8 @@ import modfs
 from modfs.errors import NotFound, Unimplemented
 from modfs_conformance import Suite
 
+pytestmark = pytest.mark.servers
+
 MIB = 1024 * 1024
 DATA = random.Random(0).randbytes(20 * MIB + 17)
 # Read on import, because the tests' shared set-up clears the environment of GCS settings.

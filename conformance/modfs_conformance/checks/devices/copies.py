@@ -9,11 +9,11 @@ import pytest
 
 import modfs.runtime as rt
 from modfs import checkpoint
-from modfs.dtypes import DTYPES
+from modfs.dtypes import RUNTIME_DTYPES
 from modfs.runtime.extend import cpu
 from modfs_conformance.checks.devices._tensors import assert_identical, noise, on
 
-every_dtype = pytest.mark.parametrize("dtype", DTYPES)
+every_dtype = pytest.mark.parametrize("dtype", RUNTIME_DTYPES)
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -21,14 +21,14 @@ _FLOAT32 = np.dtype(np.float32)
 def test_round_trip_keeps_every_bit(device: rt.Device, dtype: str) -> None:
     """`get` returns the dtype, shape and bits that `put` took, of scalars and empty arrays too."""
     for shape in (), (0,), (2, 0, 3), (1,), (3, 5, 7), (100_003,):
-        array = noise(DTYPES[dtype], shape)
+        array = noise(RUNTIME_DTYPES[dtype], shape)
         assert_identical(on(device, array).numpy(), array)
 
 
 @every_dtype
 def test_copies_between_devices_keep_every_bit(device: rt.Device, dtype: str) -> None:
     """`receive` copies from the CPU and from the device itself, and the CPU can copy back."""
-    array = noise(DTYPES[dtype], (4, 300))
+    array = noise(RUNTIME_DTYPES[dtype], (4, 300))
     there = device.receive(device, device.receive(cpu(0), array.copy()))
     assert_identical(cpu(0).receive(device, there), array)
 
@@ -50,7 +50,7 @@ def test_later_copies_leave_earlier_ones_alone(device: rt.Device) -> None:
 
 def test_variables_return_from_a_checkpoint(device: rt.Device, tmp_path: Path) -> None:
     """A checkpoint saves variables of every dtype from the device, and restores them onto it."""
-    arrays = {name: noise(dtype, (3, 5)) for name, dtype in DTYPES.items()}
+    arrays = {name: noise(dtype, (3, 5)) for name, dtype in RUNTIME_DTYPES.items()}
     with rt.device(device.name):
         saved = {name: rt.Variable(array) for name, array in arrays.items()}
         restored = {name: rt.Variable(np.zeros_like(array)) for name, array in arrays.items()}

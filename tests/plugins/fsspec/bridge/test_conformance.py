@@ -19,6 +19,7 @@ class TestMemory(Suite):
         return "fsspec+memory://conformance"
 
 
+@pytest.mark.servers
 class TestS3(Suite):
     @pytest.fixture(scope="class")
     @classmethod

@@ -8,6 +8,8 @@ from modfs import Capability, checkpoint, errors
 from modfs_fsspec.bridge import s3 as bridge
 from tests.plugins.fsspec.bridge.moto_server import serving_s3
 
+pytestmark = pytest.mark.servers
+
 
 @pytest.fixture(scope="module", autouse=True)
 def client():
