@@ -56,7 +56,7 @@ def convert(
         FailedPrecondition: The result would replace or hide other weights in that directory.
     """
     origin, destination = locate(src), locate(dst)
-    names = plain.key_names(keys, origin.uri)
+    names = plain.names_to_write(keys, origin.uri)
 
     def copy(source: Source) -> None:
         skeleton = source.skeleton

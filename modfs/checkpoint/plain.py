@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from modfs.caller import warn
+from modfs.checkpoint.format import selection
 from modfs.checkpoint.format.names import Place, abridge, make_unique
 from modfs.checkpoint.format.tensors import (
     CHUNK_SIZE,
@@ -102,12 +103,10 @@ def report_metadata(source: Source, uri: str) -> None:
     report(uri, "the shards' metadata disagreed, and the first one's was kept", source.disputed)
 
 
-def key_names(keys: str | Iterable[str] | None, uri: str) -> list[str] | None:
+def names_to_write(keys: str | Iterable[str] | None, uri: str) -> list[str] | None:
     """Return the names of what is to be written, or None for all."""
-    if keys is None:
-        return None
-    names = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
-    if not (names and all(isinstance(name, str) for name in names)):
+    names = selection.key_names(keys, uri)
+    if names == []:
         raise InvalidArgument("keys are one or more names such as 'model'", uri)
     return names
 

@@ -19,14 +19,7 @@ from modfs.abi import (
     WriteMode,
     WriteOptions,
 )
-from modfs.errors import (
-    Changed,
-    DirectoryNotEmpty,
-    InvalidArgument,
-    IsADirectory,
-    NotFound,
-    PermissionDenied,
-)
+from modfs.errors import Changed, DirectoryNotEmpty, InvalidArgument, NotFound, PermissionDenied
 from modfs.object_store import ObjectStore
 from modfs_gcs import options as gcs_options
 from modfs_gcs.client.api import ABSENT, Bucket, Condition, Object
@@ -175,10 +168,8 @@ class GCSFileSystem(ObjectStore):
 
     def delete_version(self, path: str, version: Hashable) -> None:
         with self.expecting_file(path) as key:
-            if not self._bucket.delete_if(key, _generation(version)) and self.has_objects(
-                f"{key}/"
-            ):
-                raise IsADirectory("is a directory", self.uri(path))
+            self._bucket.get(key)  # Or a lost reply would pass off its absence as a success.
+            self._bucket.delete_if(key, _generation(version))
 
     def rename(self, source_path: str, path: str, durable: bool) -> None:
         key = self._new_key(path)

@@ -38,3 +38,14 @@ def test_keys_that_are_numbers_find_their_places(tmp_path):
     saved, fresh = (nnx.state(nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(n)))) for n in (0, 1))
     with_orbax(tmp_path / "saved", saved)
     assert_equal(checkpoint.restore(tmp_path / "saved", fresh), saved)
+
+
+def test_a_module_takes_the_state_that_orbax_saved_of_one(tmp_path):
+    def make(seed):
+        return nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(seed)), nnx.relu)
+
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", nnx.state(make(0)))
+    checkpoint.restore(tmp_path / "state", target := make(1))
+    np.testing.assert_array_equal(target.layers[0].kernel[...], make(0).layers[0].kernel[...])
+    assert target.layers[1] is nnx.relu

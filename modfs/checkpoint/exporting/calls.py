@@ -66,7 +66,7 @@ def export(
         Unimplemented: The source is in a format that modfs does not read.
     """
     origin, destination = locate(src), locate(dst)
-    names = plain.key_names(keys, origin.uri)
+    names = plain.names_to_write(keys, origin.uri)
     name_of_dtype, limit = _dtype_name(dtype), _byte_count(max_shard_size)
     is_one = isinstance(files, str) or not isinstance(files, Iterable)
     chosen = companions.named(map(locate, cast("Iterable[URILike]", [files] if is_one else files)))

@@ -236,11 +236,8 @@ class Bucket:
 
         self.once(target.key, attempt, lambda: self.is_gone(target) or None)
 
-    def delete_if(self, key: str, generation: int) -> bool:
-        """Delete that generation. While another is there this is `Changed`, lost reply or not.
-
-        Return whether the service said so. After a lost reply, the object may never have existed.
-        """
+    def delete_if(self, key: str, generation: int) -> None:
+        """Delete that generation. While another is there this is `Changed`, lost reply or not."""
         url, uri = self.url(object_path(key), ifGenerationMatch=generation), self.uri(key)
 
         def attempt() -> bool:
@@ -248,7 +245,7 @@ class Bucket:
             return True
 
         try:
-            return self.once(key, attempt, lambda: None if self.find(key) else False)
+            self.once(key, attempt, lambda: self.find(key) is None or None)
         except Changed as error:
             raise self.missed(key, generation) from error
 

@@ -31,7 +31,7 @@ def pytree_parts(value: Any) -> Parts | None:
     is_live = nnx is not None and (isinstance(value, nnx.Variable) or _is_nnx_object(nnx, value))
 
     def rebuild(children: dict[Any, Any]) -> Any:
-        rebuilt = structure.unflatten([children[key] for key in live])
+        rebuilt = structure.unflatten([children.get(key, child) for key, child in live.items()])
         if not is_live:
             return rebuilt
         if hasattr(type(value), "update_from_state"):
@@ -40,7 +40,13 @@ def pytree_parts(value: Any) -> Parts | None:
             vars(value).update(vars(rebuilt))
         return value
 
-    return Parts(_without_functions(live, 0), rebuild, lambda _: live, is_live)
+    def expect(saved: dict[Any, Any]) -> dict[Any, Any]:
+        # NNX's own bookkeeping holds no state, and `nnx.state` leaves it out.
+        return {
+            key: child for key, child in live.items() if key in saved or key != "_pytree__state"
+        }
+
+    return Parts(_without_functions(live, 0), rebuild, expect, is_live)
 
 
 def _is_nnx_object(nnx: Any, value: Any) -> bool:

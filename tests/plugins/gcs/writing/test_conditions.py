@@ -122,10 +122,10 @@ def test_what_is_no_generation_matches_nothing(site, foreign):
     assert site.keys() == ["source"]
 
 
-def test_a_condition_costs_no_request(site, version):
+def test_a_conditional_change_costs_what_a_plain_one_does(site, version):
     with site.recording() as requests:
         write(site, "small", version)
     version = modfs.stat(site / "file").version
     with site.recording() as more:
         locate(site / "file").delete_version(version)
-    assert [request.method for request in requests + more] == ["POST", "DELETE"]
+    assert [request.method for request in requests + more] == ["POST", "GET", "DELETE"]

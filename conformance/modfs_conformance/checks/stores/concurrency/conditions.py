@@ -209,6 +209,8 @@ def _assert_one_winner(root: str, won: list[list[bool]]) -> None:
     files = files_below(root)
     for race, contents in enumerate(RACES):
         winners = [contents[racer] for racer in range(RACERS) if won[racer][race]]
+        if set(winners) == {None}:  # After a lost reply, nobody can tell whose deletion it was.
+            winners = [None]
         assert winners == [files.get(str(race))], "expected one winner, and the file as it left it"
 
 
