@@ -47,5 +47,5 @@ def test_a_module_takes_the_state_that_orbax_saved_of_one(tmp_path):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "state", nnx.state(make(0)))
     checkpoint.restore(tmp_path / "state", target := make(1))
-    np.testing.assert_array_equal(target.layers[0].kernel[...], make(0).layers[0].kernel[...])
+    assert_equal(target.layers[0].kernel[...], make(0).layers[0].kernel[...])
     assert target.layers[1] is nnx.relu
