@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 from modfs.dtypes import DTYPES, Array
@@ -111,9 +112,9 @@ class OutgoingPiece:
 
 def stream(pieces: Iterable[OutgoingPiece]) -> Iterator[bytes | memoryview]:
     """Yield the bytes of pieces in order. Neighbours of one kind of content may be read at once."""
-    pairs = ((piece, piece.content) for piece in pieces if piece.spec.nbytes and piece.content)
-    for cls, run in groupby(pairs, lambda pair: type(pair[1])):
-        yield from cls.stream(run)
+    filled = (piece for piece in pieces if piece.spec.nbytes and piece.content)
+    runs = groupby(filled, attrgetter("content.__class__"))
+    return chain.from_iterable(cls.stream((p, p.content) for p in run) for cls, run in runs)
 
 
 def bytes_of(array: Array) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import json
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
@@ -73,13 +74,17 @@ def flatten(state: Any, content_of: Callable[[StoredTensor], Content] | None = N
 
     The state may be a skeleton, whose tensors `content_of` gives the means to read.
     """
-    encoder = _Encoder(content_of)
+    encoder, was_collecting = _Encoder(content_of), gc.isenabled()
     try:
+        gc.disable()  # All that is made here stays, and each collection would scan it again.
         tree = encoder.encode(state, None, 0)
     except _Refusal as refusal:
         steps = [f"[{_show(key)}]" for key in reversed(refusal.keys)]
         place = "".join(steps if len(steps) <= 12 else [*steps[:12], "..."])
         raise InvalidArgument(f"cannot save state{place}: {refusal}") from None
+    finally:
+        if was_collecting:
+            gc.enable()
     make_unique(encoder.tensors)
     return FlatState(tree, encoder.tensors, {})
 

@@ -99,7 +99,7 @@ def _write_shares(
         meter.advance(size_of(shares[host]))
         return from_report(report, plan.specs)
 
-    with Meter(progress, sum(map(size_of, shares.values()))) as meter:
+    with Meter(progress, sum(map(size_of, shares.values())) if progress else 0) as meter:
         parts = map_in_threads(write_share, shares, len(shares))
     return [shard for part in parts for shard in part]
 
@@ -111,11 +111,9 @@ def _index_of(
     metadata: Mapping[str, str] | None,
 ) -> bytes:
     """Return the index, having seen that every tensor is whole and every shard is in place."""
-    sizes: dict[int, int] = {}
-    for _, pieces, _ in written:
-        for piece in pieces:
-            sizes[piece.tensor] = sizes.get(piece.tensor, 0) + piece.spec.nbytes
-    if sizes != {number: spec.nbytes for number, spec in enumerate(plan.specs)}:
+    tensors = {piece.tensor for _, pieces, _ in written for piece in pieces}
+    size = sum(shard.size - shard.header_size for shard, _, _ in written)
+    if len(tensors) < len(plan.specs) or size != sum(spec.nbytes for spec in plan.specs):
         raise InvalidArgument(
             "the shards make no checkpoint: a tensor has no pieces, or too few or too many",
             transaction.directory.uri,

@@ -1,5 +1,6 @@
 import collections
 import enum
+import gc
 import random
 import re
 import sys
@@ -187,3 +188,15 @@ checkpoint.save("saved", [boxed.Boxed(numpy.arange(3))])
 print(checkpoint.load("saved")[0].array)
 """
     assert run_python(program, cwd=tmp_path) == "[0 1 2]\n"
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_a_save_leaves_the_garbage_collector_as_it_was(memory_root, is_enabled):
+    gc.enable() if is_enabled else gc.disable()
+    try:
+        checkpoint.save(memory_root, {"w": np.ones(2)})
+        with pytest.raises(InvalidArgument):
+            checkpoint.save(memory_root, object())
+        assert gc.isenabled() is is_enabled
+    finally:
+        gc.enable()
