@@ -17,7 +17,7 @@ from modfs.runtime.tensors import Tensor, Variable, move, tensor, unplaced
 from modfs.runtime.values import Value
 
 
-class _Record(NamedTuple):
+class _TapedOp(NamedTuple):
     op: Op
     inputs: Sequence[Value]
     attrs: Mapping[str, Any]
@@ -40,7 +40,7 @@ class Tape:
     """
 
     def __init__(self) -> None:
-        self._records: list[_Record] = []
+        self._records: list[_TapedOp] = []
         self._watched: set[Hashable] = set()
 
     def __enter__(self) -> Self:
@@ -128,13 +128,13 @@ class Tape:
             for value in inexact:
                 self._follow(value)
             kept = [value._alias() for value in results]
-            self._records.append(_Record(op, inputs, attrs, kept, keys, scopes.device))
+            self._records.append(_TapedOp(op, inputs, attrs, kept, keys, scopes.device))
 
 
 class _Backward:
     """One pass from targets back to sources. It holds a gradient only until its last use."""
 
-    def __init__(self, records: Sequence[_Record], sources: set[Hashable]) -> None:
+    def __init__(self, records: Sequence[_TapedOp], sources: set[Hashable]) -> None:
         self._sources = sources
         self._needed = set(sources)
         self._records = []
@@ -171,7 +171,7 @@ class _Backward:
     def gradient_of(self, key: Hashable) -> Any:
         return self._grads[key]._alias() if key in self._grads else None
 
-    def _through(self, record: _Record) -> Iterator[tuple[Hashable, Any]]:
+    def _through(self, record: _TapedOp) -> Iterator[tuple[Hashable, Any]]:
         """Give up the gradients of a record's results for those of the inputs that need one."""
         op, inputs, attrs, results, keys, _ = record
         grads = [self._take(value._key) for value in results]
@@ -202,7 +202,7 @@ class _Backward:
         self._grads[key] = grad if earlier is None else move(earlier) + move(grad)
 
 
-def _checked(grad: Any, value: Value, record: _Record) -> Value:
+def _checked(grad: Any, value: Value, record: _TapedOp) -> Value:
     """Check the gradient of an input, and return a new handle to it on the input's device."""
     if not (isinstance(grad, Value) and value.spec.admits(grad.spec)):
         given = grad.spec if isinstance(grad, Value) else type(grad).__name__

@@ -16,7 +16,7 @@ from modfs.checkpoint.sources.decoded.source import SKIPPED, DecodedSource
 from modfs.checkpoint.sources.formats import Format, Root
 from modfs.checkpoint.sources.numpy.header import MAGIC, Header, read_header
 from modfs.checkpoint.sources.torch.ranges import Reader, Span
-from modfs.checkpoint.sources.torch.records import Record, read_directory
+from modfs.checkpoint.sources.torch.records import ZipRecord, read_directory
 from modfs.dtypes import DTYPES
 from modfs.errors import Unimplemented
 from modfs.threads import map_in_threads
@@ -79,7 +79,7 @@ class NpzSource(_NumPySource):
             if tensor is not SKIPPED
         }
 
-    def _member(self, member: str, record: Record) -> Any:
+    def _member(self, member: str, record: ZipRecord) -> Any:
         with self._files.open(record.file) as file:
             extent = Extent(record.file, record.locate(Reader(file)), record.packed)
         if not member.endswith(".npy") or member.startswith("__MACOSX/"):
@@ -104,7 +104,7 @@ class NpzSource(_NumPySource):
 
         return self.add_whole(header.spec, decode, header.is_column_major)
 
-    def _contents(self, record: Record, extent: Extent) -> Iterator[bytes]:
+    def _contents(self, record: ZipRecord, extent: Extent) -> Iterator[bytes]:
         """Yield all of an entry, and compare it with its size and its CRC."""
         size = crc = 0
         with self._files.parsing(record.file, "NumPy's .npz"):
@@ -119,7 +119,7 @@ class NpzSource(_NumPySource):
             raise self._files.damage(record.file, f"{record} fails its checksum")
 
 
-def _unpacked(record: Record, blocks: Iterator[bytes]) -> Iterator[bytes]:
+def _unpacked(record: ZipRecord, blocks: Iterator[bytes]) -> Iterator[bytes]:
     return blocks if record.is_stored else inflate(blocks, -zlib.MAX_WBITS)
 
 

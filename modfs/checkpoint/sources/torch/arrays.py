@@ -11,7 +11,7 @@ import numpy as np
 
 from modfs.checkpoint.sources.torch.file import Storage
 from modfs.checkpoint.sources.torch.pickles import Call, Global, count, fields, integers
-from modfs.checkpoint.sources.torch.records import Record
+from modfs.checkpoint.sources.torch.records import ZipRecord
 from modfs.checkpoint.sources.torch.views import View, row_major
 from modfs.dtypes import DTYPES, dtype_name
 
@@ -38,7 +38,7 @@ class Found(NamedTuple):
     dtype: str
     """What it loads as. XLA's tensors can be stored as another."""
     view: View
-    origin: Record | Call
+    origin: ZipRecord | Call
     """Equal views with one origin are tied."""
 
 

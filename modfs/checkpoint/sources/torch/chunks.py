@@ -13,7 +13,7 @@ from modfs.checkpoint.format.tensors import Box
 from modfs.checkpoint.sources.decoded.compression import unzstd
 from modfs.checkpoint.sources.torch.file import Saved, read_archive
 from modfs.checkpoint.sources.torch.ranges import BLOCK_SIZE, Reader, Span
-from modfs.checkpoint.sources.torch.records import Record
+from modfs.checkpoint.sources.torch.records import ZipRecord
 from modfs.dtypes import CODES
 from modfs.errors import DataLoss, Error
 
@@ -38,7 +38,7 @@ def read_compressed(reader: Reader, span: Span, limit: int, verify: bool) -> Sav
         raise DataLoss(f"the file is damaged: an entry cannot be decompressed: {error}") from None
     inner = _MemoryReader(memoryview(archive))
 
-    def hold(record: Record) -> Record:
+    def hold(record: ZipRecord) -> ZipRecord:
         if not record.is_stored:
             raise DataLoss(f"the file is damaged: {record} is compressed twice")
         data = inner.read(record.locate(inner), record.size)
@@ -55,7 +55,7 @@ class _MemoryReader(Reader):
 
 
 @dataclass(eq=False, slots=True)
-class _HeldRecord(Record):
+class _HeldRecord(ZipRecord):
     data: bytes | memoryview = b""
 
     @property
@@ -86,7 +86,7 @@ class SafetensorsPart:
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
             raise DataLoss(f"the file is damaged or cut short: {error!r:.120}") from None
 
-    def find(self, name: str, dtype: str, box: Box, size: int) -> Record | None:
+    def find(self, name: str, dtype: str, box: Box, size: int) -> ZipRecord | None:
         """Return where a chunk's bytes lie, if the header describes it alike."""
         try:
             entry, offsets = self._header[name], self._saved[name]["saved_offsets"]
@@ -98,4 +98,4 @@ class SafetensorsPart:
             return None
         if type(start) is not int or not 0 <= start <= self._size - self._start - size:
             return None
-        return Record(self._file, self._start + start, self._start + start + size, size, size)
+        return ZipRecord(self._file, self._start + start, self._start + start + size, size, size)

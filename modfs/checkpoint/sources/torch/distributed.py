@@ -25,8 +25,8 @@ from modfs.checkpoint.sources.torch.chunks import SafetensorsPart, read_compress
 from modfs.checkpoint.sources.torch.file import Saved, read_archive, read_saved
 from modfs.checkpoint.sources.torch.metadata import Entry
 from modfs.checkpoint.sources.torch.outline import SKIPPED, Outline
-from modfs.checkpoint.sources.torch.ranges import Job, Reader, Span, run, run_one
-from modfs.checkpoint.sources.torch.records import Record
+from modfs.checkpoint.sources.torch.ranges import RangeWork, Reader, Span, run, run_one
+from modfs.checkpoint.sources.torch.records import ZipRecord
 from modfs.checkpoint.sources.torch.storages import Want
 from modfs.checkpoint.sources.torch.views import View, row_major
 from modfs.dtypes import DTYPES
@@ -75,7 +75,7 @@ class DistributedSource(ViewSource):
             return
         spans = [e.value for e in self._entries if e.value and _is_wanted(e, keys)]
         self._check_files({span.file for span in spans})
-        jobs = [Job(_ahead(span), partial(self._open, span)) for span in spans]
+        jobs = [RangeWork(_ahead(span), partial(self._open, span)) for span in spans]
         saved = dict(zip(spans, run(self._files, jobs, self._threads), strict=True))
         with self._blaming_metadata():
             for at, entry in enumerate(self._entries):
@@ -181,7 +181,7 @@ class DistributedSource(ViewSource):
                     wants.append(_want(target, box, self._bare_view(tensor, box, span)))
                 else:
                     parts[span].append((target, box))
-        jobs = [Job(_ahead(s), partial(self._read_chunk, s, parts[s], meter)) for s in parts]
+        jobs = [RangeWork(_ahead(s), partial(self._read_chunk, s, parts[s], meter)) for s in parts]
         for left in run(self._files, jobs, threads):
             wants += left
         self._storages.read(wants, meter, threads)
@@ -193,7 +193,7 @@ class DistributedSource(ViewSource):
         (tensor, _, _), box = parts[0]
         view = self._views.get(span) or self._find_view(span, tensor, box, reader)
         wants = [_want(target, box, view) for target, _ in parts]
-        assert isinstance(view.storage, Record)
+        assert isinstance(view.storage, ZipRecord)
         if _ahead(span) != span and span not in self._compressed:
             self._views[span] = view  # Its storage remembers that it has been checked.
             return wants

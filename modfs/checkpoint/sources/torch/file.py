@@ -13,7 +13,7 @@ from modfs.checkpoint.format import diagnosis
 from modfs.checkpoint.format.limits import MAX_INDEX_SIZE
 from modfs.checkpoint.sources.torch.pickles import Global, count, unpickle
 from modfs.checkpoint.sources.torch.ranges import Reader, Span
-from modfs.checkpoint.sources.torch.records import ZIP_SIGN, Record, read_directory
+from modfs.checkpoint.sources.torch.records import ZIP_SIGN, ZipRecord, read_directory
 from modfs.errors import DataLoss, Error, Unimplemented
 
 SIGNS = re.compile(rb"PK\x03\x04|\x80[\x02-\x05](\x95.{8})?\x8a\x0a", re.DOTALL)
@@ -58,7 +58,7 @@ _ELEMENTS = {
 class Storage(NamedTuple):
     """A storage, where the pickle refers to it."""
 
-    record: Record
+    record: ZipRecord
     dtype: str
     offset: int
     is_swapped: bool
@@ -89,7 +89,7 @@ def read_saved(reader: Reader, span: Span, verify: bool) -> Saved:
 
 
 def read_archive(
-    reader: Reader, span: Span, verify: bool, hold: Callable[[Record], Record] | None = None
+    reader: Reader, span: Span, verify: bool, hold: Callable[[ZipRecord], ZipRecord] | None = None
 ) -> Saved:
     """`hold` gives a storage's record in a form that outlives a reader of memory."""
     records = read_directory(reader, span)
@@ -111,7 +111,7 @@ def read_archive(
     if order not in (b"little", b"big"):
         raise _unreadable("its byte order is neither little nor big")
 
-    def find(key: str, elements: int, itemsize: int) -> Record:
+    def find(key: str, elements: int, itemsize: int) -> ZipRecord:
         record = records.get(folder + b"data/" + key.encode())
         if record is None or record.size != elements * itemsize:
             raise DataLoss(f"the file is damaged: the storage {key!r} is missing or resized")
@@ -126,9 +126,11 @@ def read_archive(
     return Saved(value, size, len(data), pickled.crc is not None)
 
 
-def _read_small(reader: Reader, records: dict[bytes, Record], verify: bool) -> dict[bytes, bytes]:
+def _read_small(
+    reader: Reader, records: dict[bytes, ZipRecord], verify: bool
+) -> dict[bytes, bytes]:
     """Check the records that describe the storages, with a request for each run of them."""
-    runs: list[list[Record]] = []
+    runs: list[list[ZipRecord]] = []
     room = MAX_INFLATED_PICKLE
     for record in records.values():
         if _STORAGE.fullmatch(record.name) or max(record.size, record.end - record.header) > _SMALL:
@@ -149,11 +151,11 @@ def _read_small(reader: Reader, records: dict[bytes, Record], verify: bool) -> d
 
 def _read_stream(reader: Reader, span: Span) -> Saved:
     """Read the older format: five pickles, and then each storage after its count of elements."""
-    records: dict[str, Record] = {}
+    records: dict[str, ZipRecord] = {}
 
-    def find(key: str, elements: int, itemsize: int) -> Record:
+    def find(key: str, elements: int, itemsize: int) -> ZipRecord:
         size, header = elements * itemsize, elements.to_bytes(8, "little")
-        return records.setdefault(key, Record(span.file, 0, 0, size, size, name=header))
+        return records.setdefault(key, ZipRecord(span.file, 0, 0, size, size, name=header))
 
     size, length = span.stop - span.start, _SMALL
     while True:  # Only reading the pickles tells where they end.
@@ -181,7 +183,7 @@ def _read_stream(reader: Reader, span: Span) -> Saved:
     return Saved(value, size, stream.tell(), has_crcs=False)
 
 
-def _resolver(find: Callable[[str, int, int], Record], order: str) -> Callable[[Any], Any]:
+def _resolver(find: Callable[[str, int, int], ZipRecord], order: str) -> Callable[[Any], Any]:
     def resolve(identity: Any) -> Any:
         match identity:
             case ("module", cls, _, _):  # The older format keeps a module's source beside it.

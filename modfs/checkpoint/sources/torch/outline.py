@@ -17,7 +17,7 @@ from modfs.checkpoint.sources.torch import plain
 from modfs.checkpoint.sources.torch.arrays import Arrays, Found, Skip, trusted_class
 from modfs.checkpoint.sources.torch.file import Saved
 from modfs.checkpoint.sources.torch.pickles import DICT, Call, count, fields
-from modfs.checkpoint.sources.torch.records import Record
+from modfs.checkpoint.sources.torch.records import ZipRecord
 from modfs.checkpoint.sources.torch.views import View
 from modfs.errors import DataLoss
 
@@ -203,7 +203,7 @@ class Outline:
         tie = (spec, found.origin, view[1:]) if spec.nbytes else object()
         if tie not in self._ties:
             storage = view.storage
-            size = storage.size if isinstance(storage, Record) else len(storage)
+            size = storage.size if isinstance(storage, ZipRecord) else len(storage)
             self._expansion_left -= max(0, spec.nbytes - size)
             self._overlap_left += MAX_OVERLAP * size * (id(storage) not in self._storages)
             self._overlap_left -= min(spec.nbytes, size)

@@ -75,7 +75,7 @@ class _SecondReader(Reader):
         self.digest.update(out)
 
 
-class Job(NamedTuple):
+class RangeWork(NamedTuple):
     """Work on a file, which raises `DataLoss` if what it reads is unsound."""
 
     span: Span
@@ -83,7 +83,7 @@ class Job(NamedTuple):
     work: Callable[[Reader], Any]
 
 
-def run(files: ShardFiles, jobs: Sequence[Job], threads: int) -> list[Any]:
+def run(files: ShardFiles, jobs: Sequence[RangeWork], threads: int) -> list[Any]:
     """Return what each job gives, in order."""
     results: list[Any] = [None] * len(jobs)
 

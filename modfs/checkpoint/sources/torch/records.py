@@ -31,7 +31,7 @@ _TAILS = 2048, (1 << 16) + _END64.size + _END.size
 
 
 @dataclass(eq=False, slots=True)
-class Record:
+class ZipRecord:
     """Bytes that lie together in a file, after a header."""
 
     file: str
@@ -124,7 +124,7 @@ class Record:
         return f"the record {self.name.decode(errors='replace')!r:.120}"
 
 
-def read_directory(reader: Reader, archive: Span) -> dict[bytes, Record]:
+def read_directory(reader: Reader, archive: Span) -> dict[bytes, ZipRecord]:
     """Return an archive's records by name, in the order in which they lie."""
     number, start, size = _find_directory(reader, archive)
     if size > MAX_DIRECTORY_SIZE:
@@ -175,7 +175,7 @@ def _find_directory(reader: Reader, archive: Span) -> tuple[int, int, int]:
     return number, archive.start + offset, size
 
 
-def _entries(directory: bytes, archive: Span, end: int) -> Iterator[Record]:
+def _entries(directory: bytes, archive: Span, end: int) -> Iterator[ZipRecord]:
     at = 0
     while at < len(directory):
         sign, method, crc, packed, size, *lengths, offset = _ENTRY.unpack_from(directory, at)
@@ -189,7 +189,7 @@ def _entries(directory: bytes, archive: Span, end: int) -> Iterator[Record]:
             )
         at += _ENTRY.size + sum(lengths)
         header = archive.start + offset
-        yield Record(archive.file, header, end, size, packed, crc, method, name, archive)
+        yield ZipRecord(archive.file, header, end, size, packed, crc, method, name, archive)
 
 
 def _widen(extra: bytes, *values: int) -> list[int]:

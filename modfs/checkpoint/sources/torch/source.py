@@ -12,7 +12,7 @@ from modfs.checkpoint.sources.base import ReadTarget
 from modfs.checkpoint.sources.torch.base import ViewSource, box_of
 from modfs.checkpoint.sources.torch.file import Saved, read_saved
 from modfs.checkpoint.sources.torch.outline import SKIPPED, Outline
-from modfs.checkpoint.sources.torch.ranges import Job, Reader, Span, run
+from modfs.checkpoint.sources.torch.ranges import RangeWork, Reader, Span, run
 from modfs.checkpoint.sources.torch.storages import Want
 from modfs.dtypes import Array
 from modfs.errors import DataLoss, Unimplemented
@@ -34,7 +34,7 @@ class TorchSource(ViewSource):
             return read_saved(reader, Span(name, 0, reader.size), verify)
 
         try:
-            jobs = [Job(Span(name, 0, 0), partial(read, name)) for name in names]
+            jobs = [RangeWork(Span(name, 0, 0), partial(read, name)) for name in names]
             saved = dict(zip(names, run(self._files, jobs, self._threads), strict=True))
             parts = {name: self._skeleton_of(name, saved[name]) for name in names}
             self.skeleton = self._merge(parts, weight_map) if weight_map else parts[names[0]]

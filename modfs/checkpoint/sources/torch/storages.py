@@ -15,8 +15,8 @@ import numpy as np
 
 from modfs.checkpoint.format.tensors import CHUNK_SIZE, SMALL, bytes_of
 from modfs.checkpoint.sources.shard_files import ShardFiles
-from modfs.checkpoint.sources.torch.ranges import BLOCK_SIZE, Job, Reader, Span, run, run_one
-from modfs.checkpoint.sources.torch.records import Record, join_crcs
+from modfs.checkpoint.sources.torch.ranges import BLOCK_SIZE, RangeWork, Reader, Span, run, run_one
+from modfs.checkpoint.sources.torch.records import ZipRecord, join_crcs
 from modfs.checkpoint.sources.torch.views import View
 from modfs.dtypes import DTYPES, Array
 from modfs.errors import DataLoss, NotFound
@@ -54,21 +54,21 @@ class Storages:
         self._step = BLOCK_SIZE if is_remote(files.directory) else CHUNK_SIZE
         # Each run of a block that goes straight to its target is a request of its own.
         self._most_runs = 1 if is_remote(files.directory) else BLOCK_SIZE // SMALL
-        self._block_crcs: dict[Record, list[int]] = {}
+        self._block_crcs: dict[ZipRecord, list[int]] = {}
         self._first_pass = threading.Lock()
 
     def read(self, wants: Iterable[Want], meter: Meter, threads: int) -> None:
-        small: dict[Record, list[Want]] = defaultdict(list)
-        large: dict[Record, list[Want]] = defaultdict(list)
+        small: dict[ZipRecord, list[Want]] = defaultdict(list)
+        large: dict[ZipRecord, list[Want]] = defaultdict(list)
         for want in wants:
             storage = want.view.storage
-            if isinstance(storage, Record):
+            if isinstance(storage, ZipRecord):
                 is_large = storage.is_stored and storage.size > CHUNK_SIZE
                 (large if is_large else small)[storage].append(want)
             else:
                 _deliver([want], memoryview(storage), 0)
                 meter.advance(want.nbytes)
-        jobs = [Job(r.span, partial(self._read_counting, r, small[r], meter)) for r in small]
+        jobs = [RangeWork(r.span, partial(self._read_counting, r, small[r], meter)) for r in small]
         run(self._files, jobs, threads)
         # Threads that each want a little of one storage leave the whole of it to the first.
         is_shared = any(
@@ -78,7 +78,7 @@ class Storages:
         with self._first_pass if is_shared else nullcontext():
             self._read_in_blocks(large, meter, threads)
 
-    def read_through(self, record: Record, wants: Sequence[Want], reader: Reader) -> None:
+    def read_through(self, record: ZipRecord, wants: Sequence[Want], reader: Reader) -> None:
         """Read a storage from end to end, in this thread."""
         record.refresh(reader)
         crc, by_block = 0, _by_block(wants)
@@ -93,13 +93,13 @@ class Storages:
         mappable = {
             key: (view, view.storage)
             for key, view in views.items()
-            if isinstance(view.storage, Record) and view.storage.is_stored and view.is_verbatim
+            if isinstance(view.storage, ZipRecord) and view.storage.is_stored and view.is_verbatim
         }
         records = list(dict.fromkeys(record for _, record in mappable.values()))
         starts = self._locate(records, threads)
         regions = {name: self._open_region(name) for name in {record.file for record in records}}
 
-        def check(record: Record) -> Array | None:
+        def check(record: ZipRecord) -> Array | None:
             memory = regions[record.file][starts[record] :][: record.size]
             is_sound = not self._verify or record.crc in (None, zlib.crc32(memory.data))
             return memory if is_sound and len(memory) == record.size else None
@@ -119,28 +119,30 @@ class Storages:
             raise self._files.missing(name) from error
         return np.frombuffer(region, np.uint8)
 
-    def _locate(self, records: Collection[Record], threads: int) -> dict[Record, int]:
-        def locate(record: Record, reader: Reader) -> int:
+    def _locate(self, records: Collection[ZipRecord], threads: int) -> dict[ZipRecord, int]:
+        def locate(record: ZipRecord, reader: Reader) -> int:
             record.refresh(reader)
             return record.locate(reader)
 
-        jobs = [Job(Span(r.file, 0, 0), partial(locate, r)) for r in records]
+        jobs = [RangeWork(Span(r.file, 0, 0), partial(locate, r)) for r in records]
         is_slow = is_remote(self._files.directory)
         return dict(zip(records, run(self._files, jobs, threads if is_slow else 1), strict=True))
 
     def _read_counting(
-        self, record: Record, wants: Sequence[Want], meter: Meter, reader: Reader
+        self, record: ZipRecord, wants: Sequence[Want], meter: Meter, reader: Reader
     ) -> None:
         self.read_through(record, wants, reader)
         meter.advance(sum(want.nbytes for want in wants))
 
-    def _is_unchecked(self, record: Record) -> bool:
+    def _is_unchecked(self, record: ZipRecord) -> bool:
         return self._verify and record.crc is not None and record not in self._block_crcs
 
-    def _read_in_blocks(self, wants: dict[Record, list[Want]], meter: Meter, threads: int) -> None:
+    def _read_in_blocks(
+        self, wants: dict[ZipRecord, list[Want]], meter: Meter, threads: int
+    ) -> None:
         starts = self._locate(wants, threads)
-        jobs: list[Job] = []
-        unchecked: dict[Record, slice] = {}
+        jobs: list[RangeWork] = []
+        unchecked: dict[ZipRecord, slice] = {}
         for record, wanted in wants.items():
             start, by_block = starts[record], _by_block(wanted)
             numbers: Sequence[int] = sorted(by_block)
@@ -150,7 +152,7 @@ class Storages:
             share, rest = divmod(sum(want.nbytes for want in wanted), len(numbers))
             for number in numbers:
                 work = partial(self._read_block, record, start, number, by_block.get(number, []))
-                jobs.append(Job(Span(record.file, 0, 0), partial(work, meter, share + rest)))
+                jobs.append(RangeWork(Span(record.file, 0, 0), partial(work, meter, share + rest)))
                 rest = 0
         crcs = run(self._files, jobs, threads)
         for record, blocks in unchecked.items():
@@ -161,7 +163,7 @@ class Storages:
 
     def _read_block(
         self,
-        record: Record,
+        record: ZipRecord,
         start: int,
         number: int,
         wants: Sequence[Want],
@@ -214,6 +216,6 @@ def _deliver(wants: Iterable[Want], block: memoryview, start: int) -> None:
             view.scatter(block, start, out)
 
 
-def _mismatch(record: Record, wants: Sequence[Want]) -> DataLoss:
+def _mismatch(record: ZipRecord, wants: Sequence[Want]) -> DataLoss:
     what = f"the tensor {wants[0].name!r:.200}" if wants else "a storage"
     return DataLoss(f"{what} fails its checksum, the CRC of {record}")

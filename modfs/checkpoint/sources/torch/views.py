@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from modfs.checkpoint.format.tensors import Box, Shape
-from modfs.checkpoint.sources.torch.records import Record
+from modfs.checkpoint.sources.torch.records import ZipRecord
 from modfs.dtypes import DTYPES, Array
 
 
 class View(NamedTuple):
     """Where a tensor's elements lie. The offset and the strides are in bytes."""
 
-    storage: Record | bytes
+    storage: ZipRecord | bytes
     """Bytes for a NumPy array, which lies inside the pickle."""
     dtype: str
     offset: int
