@@ -161,6 +161,8 @@ class Judge:
         message = f"the backup gives {describe(found)}"
         if before:
             message += f", where it had {before}"
+        if isinstance(found, DataLoss) and not before and self._may_be_collected():
+            return
         require(not isinstance(found, Exception), Invariant.COPIES_RESUME, message)
         save = self._in_backup = found and self._save_of(found)
         require(self._promised in (None, save), Invariant.COPIES_RESUME, message)
@@ -267,6 +269,16 @@ class Judge:
                 return save
         raise Violation(
             Invariant.LOADS_WHOLE, f"no save to the source wrote {state} as step {step}"
+        )
+
+    def _may_be_collected(self):
+        """Whether `gc` may have taken the shards of a stalled copy that has not returned."""
+        collections = [a for a in self.history.attempts if isinstance(a.operation, Collect)]
+        return any(
+            gc.operation.place == BACKUP and gc.began < copy.ended and gc.ended > copy.began
+            for copy in self._copies
+            if copy.is_stalled and not copy.has_returned
+            for gc in collections
         )
 
     def _may_mirror_nothing(self):

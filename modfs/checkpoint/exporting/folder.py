@@ -87,8 +87,8 @@ class FolderWriter:
             self._write_companions(companions)
             for name, waiting in staged.items():
                 rename(
-                    self._directory.child(waiting).uri,
-                    self._directory.child(name).uri,
+                    self._directory.child(waiting).address,
+                    self._directory.child(name).address,
                     durable=True,
                 )
         if len(share) > 1:

@@ -121,6 +121,9 @@ class RunReader:
                 is_newest = len(sightings) == 1 and self._epoch_of(step) == fence.noted
                 nobody_prunes = bool(fence.held or (step.stamp and step.stamp.keeps_all))
                 return sightings, is_newest and nobody_prunes
+        has_latecomer = any(step.state == "void" and step.save_id for step in sightings)
+        if has_latecomer and survey.accept_latecomers():  # A replaced job's step beats none.
+            return self._look(damage, is_first=False)
         return sightings, False
 
     def _judge(self, number: int) -> dict[int, Step]:

@@ -106,6 +106,13 @@ class Survey:
         self._in_flight = {step.coming_id for step in self._known.values()} - {None}
         self._judged = None
 
+    def accept_latecomers(self) -> bool:
+        """Let the saves that were in flight count after all, and return whether there were any."""
+        if not self._in_flight:
+            return False
+        self._in_flight, self._judged = set(), None
+        return True
+
     @property
     def has_inherited(self) -> bool:
         return self._in_flight is not None

@@ -26,6 +26,7 @@ from modfs.files.copying.order import (
     in_order,
     in_sequences,
     mark_name,
+    notice_name,
     step_number,
 )
 from modfs.files.copying.removal import delete_files
@@ -189,6 +190,8 @@ class TreeCopy:
         old = self.held.old.get(index.name)
         if not stale or call.dry_run:
             carrier.put(index.name, index.data, old.data if old else None)
+            if index.save_id and not old and not call.dry_run:
+                self._confirm(index)
         else:
             # An index that names the stand-ins serves while the real names are rewritten.
             carrier.write(index.name, index.with_suffixes(suffixes))
@@ -202,6 +205,16 @@ class TreeCopy:
             carrier.settle(index.name, copied=old is None or old.data != index.data)
         for name in stale:
             carrier.settle(name, copied=True)
+
+    def _confirm(self, index: HeldIndex) -> None:
+        """Take back a first index if `gc`, which cannot make it miss, has its shards for dead."""
+        copy = self._target.root.child(index.name)
+        names = {entry.name for entry in copy.parent.list_dir()}
+        is_abandoned = notice_name(index.save_id or "", "abandoned") in names
+        if is_abandoned or not names.issuperset(map(basename, index.shards)):
+            copy.delete_file()
+            self.carrier.settled.discard(index.name)
+            raise Changed("gc took the copy for a dead save, as it had stalled", copy.uri)
 
     def _drop_stale_marks(self, index: HeldIndex) -> None:
         """Delete the marks of the save that was replaced, and of damage that has been mended."""

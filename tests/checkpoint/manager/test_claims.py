@@ -155,6 +155,13 @@ def test_a_step_that_lands_after_the_takeover_is_not_acknowledged(root, step):
     assert on_disk(root) == [10, 15]
 
 
+def test_a_replaced_jobs_step_is_resumed_from_if_there_is_no_other(root):
+    old, new = Job(root), Job(root)
+    with meanwhile(root, before("commit", INDEX), new.claim), pytest.raises(FailedPrecondition):
+        old.save(10, state(10))
+    assert_same(new.load_latest(), (10, state(10)))
+
+
 def test_a_stray_is_not_resumed_from_by_anyone_and_the_next_job_deletes_it(root):
     old, new = Job(root), Job(root)
     old.save(10, state(10))

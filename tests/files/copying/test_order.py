@@ -1,6 +1,7 @@
 """Every way to copy or delete a run keeps one order."""
 
 import itertools
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from click.testing import CliRunner
 import modfs
 from modfs import checkpoint
 from modfs.cli.app import cli
+from modfs.errors import Changed
 from modfs_conformance import faults
+from tests.checkpoint.manager.support import before, meanwhile
 
 KINDS = {"modfs-step.json": "record", ".safetensors": "shard", ".index.json": "index"}
 
@@ -88,3 +91,19 @@ def test_the_index_of_a_variant_is_copied_last(file_root, memory_root):
     with faults.inject(memory_root) as calls:
         modfs.copytree(file_root, memory_root)
     assert [call.path[-1] for call in calls if call.method == "commit"] == ["z", "n"]
+
+
+@pytest.mark.parametrize("copy", [modfs.sync, modfs.copytree])
+def test_a_copy_whose_shards_gc_takes_commits_nothing_until_they_come_again(
+    step, memory_root, copy
+):
+    def collect():
+        assert checkpoint.gc(memory_root, min_age=0)
+
+    with meanwhile(memory_root, before("commit", ".index.json"), collect) as met, suppress(Changed):
+        copy(step, memory_root)
+    assert met
+    if copy is modfs.copytree:
+        assert modfs.glob(f"{memory_root}/model*") == []
+        copy(step, memory_root)
+    assert checkpoint.verify(memory_root).tensors == 1
