@@ -93,7 +93,7 @@ def test_inspect_shows_metadata(tmp_path, run_modfs):
 
 def test_export_writes_a_folder_with_the_named_config(tmp_path, run_modfs):
     checkpoint.save(tmp_path / "run", {"model": {"module.w": STATE["weight"]}, "ema": STATE})
-    (config := tmp_path / "config.json").write_text("{}")
+    (config := tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     options = ["--keys", "model", "--dtype", "float64", "--files", config]
     result = run_modfs("checkpoint", "export", tmp_path / "run", tmp_path / "out", *options)
     assert (result.returncode, result.stderr) == (0, "")
