@@ -18,6 +18,7 @@ from modfs.runtime.graphs.session import Session
 from modfs.runtime.graphs.tracing import function
 from modfs.runtime.op import Example, Op
 from modfs.runtime.ops import state as _state  # noqa: F401
+from modfs.runtime.ops.building import stack
 from modfs.runtime.ops.elementwise import absolute as abs
 from modfs.runtime.ops.elementwise import (
     add,
@@ -137,6 +138,7 @@ __all__ = [
     "shape",
     "softmax",
     "sqrt",
+    "stack",
     "stop_gradient",
     "subtract",
     "sum",

@@ -22,6 +22,11 @@ def _decoded(index: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(slice(*i) if type(i) is tuple else ... if i == "..." else i for i in index)
 
 
+def along(axis: int, item: Any) -> tuple[Any, ...]:
+    """Return the `index` that applies one item to an axis, whatever the rank."""
+    return (*[_WHOLE] * axis, item) if axis >= 0 else ("...", item, *[_WHOLE] * (-axis - 1))
+
+
 def _check_index(index: tuple[Any, ...]) -> None:
     for item in index:
         if type(item) is tuple and len(item) == 3:

@@ -51,6 +51,7 @@ PYTORCH = {
     "BroadcastTo": lambda x, shape: x.expand(shape.tolist()),
     "Cast": lambda x, dtype: x.to(getattr(torch, dtype.name)),
     "Concat": lambda *parts, axis=0: torch.cat(parts, axis),
+    "Stack": lambda *parts, axis=0: torch.stack(parts, axis),
     "CrossEntropy": lambda x, labels: functional.cross_entropy(x, labels, reduction="none"),
     "CopyLike": lambda like, x: x,
     "Divide": torch.div,
