@@ -61,6 +61,9 @@ class Op:
         returns_input: The kernel returns its last input as it is, so a device may skip it.
         scatters: The kernel adds into chosen elements, with `xp.add.at`. A device that can do that
             only for floats runs other dtypes on the host.
+        refuses: For a kernel that raises because of its inputs' contents: `(xp, *arrays, **attrs)`
+            gives booleans, of which one is true if it would. XLA cannot raise, so jit computes
+            these too. A function runs such an op even if nothing uses its result.
     """
 
     name: str
@@ -79,6 +82,7 @@ class Op:
     shape_only: bool = False
     returns_input: bool = False
     scatters: bool = False
+    refuses: Callable[..., Any] | None = None
     _specs: dict[Any, Any] = field(default_factory=dict, init=False)
     # Set by the dispatcher, which is built on tensors, whose operators are built on this class.
     _apply: ClassVar[Callable[[Op, Sequence[Any], Mapping[str, Any]], Any]]

@@ -168,6 +168,8 @@ class _TracedGraph(Graph):
             self._last_access = (node,)
             if op.variable != "read":
                 self.effects.append(node)
+        elif op.refuses:  # Eager code would raise, whether or not it used the result.
+            self.effects.append(result.node)
         return result
 
     def _capture(self, value: Value) -> Symbol:

@@ -12,7 +12,8 @@ import numpy as np
 
 from modfs.errors import InvalidArgument
 from modfs.runtime.op import Example, Op, define
-from modfs.runtime.ops import rules
+from modfs.runtime.ops import numerics, rules
+from modfs.runtime.ops.numerics import narrowed, stored, widened
 from modfs.runtime.ops.rules import ANYTHING, BOOL, BOOLEANS, FLOATS, NUMBERS, REALS, sample
 from modfs.runtime.ops.shapes import sum_like
 from modfs.runtime.specs import DType, Spec, as_dtype, is_floating
@@ -34,7 +35,20 @@ _ERF_POLYNOMIAL = (
     1.12837927,
 )
 _ERF_LIMIT = 4.5
+_ERF_SLOPE = 2 / math.sqrt(math.pi)
 _SPECIAL_FUNCTIONS = {"jax.numpy": "jax.scipy.special", "cupy": "cupyx.scipy.special"}
+
+
+def _ufunc(name: str, arity: int) -> Callable[..., Any]:
+    """Return a kernel that unpacks no arguments, since that would cost as much as a small ufunc."""
+
+    def unary(xp: Any, x: Any, out: Any = None) -> Any:
+        return getattr(xp, name)(x) if out is None else getattr(xp, name)(x, out=out)
+
+    def binary(xp: Any, x: Any, y: Any, out: Any = None) -> Any:
+        return getattr(xp, name)(x, y) if out is None else getattr(xp, name)(x, y, out=out)
+
+    return unary if arity == 1 else binary
 
 
 def _row(
@@ -49,10 +63,6 @@ def _row(
     """Define an op from a ufunc's name, and `(grad, result, *inputs)` for each of its inputs."""
     arity = len(examples[0].inputs)
 
-    def ufunc(xp: Any, *arrays: Any, out: Any = None) -> Any:
-        function = getattr(xp, str(kernel))
-        return function(*arrays) if out is None else function(*arrays, out=out)
-
     def shape_rule(*specs: Spec) -> Spec:
         if len(specs) != arity:
             raise ValueError(f"the number of inputs must be {arity}")
@@ -61,20 +71,20 @@ def _row(
 
     def gradient(grad: Any, result: Any, *inputs: Any) -> list[Any]:
         def lazily(partial: Callable[..., Any], x: Any) -> Callable[[], Any]:
-            return lambda: sum_like(partial(grad, result, *inputs), x)
+            return lambda: cast_like(sum_like(partial(grad, result, *inputs), x), x)
 
         if arity == 1:
-            return [partial and partial(grad, result, *inputs) for partial in partials]
+            return [p and cast_like(p(grad, result, *inputs), grad) for p in partials]
         return [p and lazily(p, x) for p, x in zip(partials, inputs, strict=True)]
 
-    run = ufunc if isinstance(kernel, str) else kernel
+    run = _ufunc(kernel, arity) if isinstance(kernel, str) else kernel
     backward = gradient if partials else None
     return define(name, run, shape_rule, backward, examples, in_place=True, **fields)
 
 
 def _erf(xp: Any, x: Any, out: Any = None) -> Any:
     if x.dtype != np.float64:
-        near = xp.clip(rules.widened(x), -_ERF_LIMIT, _ERF_LIMIT)
+        near = xp.clip(widened(x), -_ERF_LIMIT, _ERF_LIMIT)
         square = near * near
         total = square * _ERF_POLYNOMIAL[0]
         for coefficient in _ERF_POLYNOMIAL[1:-1]:
@@ -84,15 +94,36 @@ def _erf(xp: Any, x: Any, out: Any = None) -> Any:
         total *= near
         if out is not None and out.dtype == total.dtype:
             return xp.tanh(total, out=out)
-        result = rules.narrowed(xp.tanh(total), x.dtype)
+        result = narrowed(xp.tanh(total), x.dtype)
     elif xp is np:
         result = np.fromiter(map(math.erf, x.flat), x.dtype, x.size).reshape(x.shape).copy()
     else:
         result = importlib.import_module(_SPECIAL_FUNCTIONS[xp.__name__]).erf(x)
-    if out is None:
-        return result
-    out[...] = result
-    return out
+    return stored(result, out)
+
+
+def _sigmoid(xp: Any, x: Any, out: Any = None) -> Any:
+    return stored(narrowed(1 / (1 + xp.exp(-widened(x))), x.dtype), out)
+
+
+def _negative_exponents(xp: Any, x: Any, y: Any) -> Any:
+    return y < 0 if y.dtype.kind == "i" else xp.zeros((), bool)
+
+
+def _power(xp: Any, x: Any, y: Any, **out: Any) -> Any:
+    if y.dtype.kind == "i":
+        reason = "an integer cannot have the negative exponent {}; cast to a float"
+        numerics.refuse(y, _negative_exponents(xp, x, y), reason)
+    if not numerics.is_traced(y):
+        return xp.power(x, y, **out)
+    if is_floating(y.dtype):
+        # NumPy and PyTorch take a root for a lone exponent of a half, which makes NaN of -inf.
+        is_root = y.size == 1 and y.dtype.itemsize >= 4
+        return xp.where(y == 0.5, xp.sqrt(x), xp.power(x, y)) if is_root else xp.power(x, y)
+    result = xp.ones_like(x)
+    for bit in range(8 * y.dtype.itemsize):  # JAX's own power reads only the lowest six.
+        result, x = xp.where((y >> bit) & 1, result * x, result), x * x
+    return result
 
 
 def _relu(xp: Any, x: Any, **out: Any) -> Any:
@@ -100,7 +131,7 @@ def _relu(xp: Any, x: Any, **out: Any) -> Any:
 
 
 def _where_positive(xp: Any, x: Any, gate: Any, out: Any = None) -> Any:
-    is_open = gate > 0
+    is_open = ~(gate <= 0)  # So that a NaN does not hide a gradient.
     if xp is not np:
         return xp.where(is_open, x, x.dtype.type(0))
     # NumPy's `where` branches on each element, and multiplying floats would make NaN of an
@@ -147,6 +178,24 @@ def _cast_gradient(grad: Any, result: Any, x: Any, dtype: DType) -> list[Any]:
     return [cast(grad, x.dtype) if is_floating(x.dtype) and is_floating(dtype) else None]
 
 
+def wide(x: Any) -> Any:
+    """Return a value as float32 if its floats are narrower, for a gradient of several steps."""
+    return cast(x, "float32") if numerics.is_narrow(x.dtype) else x
+
+
+def cast_like(x: Any, like: Any) -> Any:
+    return x if x.dtype == like.dtype else cast(x, like.dtype)
+
+
+def _widely(partial: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *values: partial(*map(wide, values))
+
+
+def _times(grad: Any, factor: Any, x: Any) -> Any:
+    """Return the gradient of a product for `x`. Terms that are to be summed are not rounded."""
+    return grad * factor if rules.same_shape(grad, x) else wide(grad) * wide(factor)
+
+
 def _if_larger(grad: Any, x: Any, y: Any) -> Any:
     """Return the share of `x` in the gradient of the larger of two. A tie splits it."""
     return where(x < y, 0, where(equal(x, y), grad * 0.5, grad))
@@ -155,19 +204,30 @@ def _if_larger(grad: Any, x: Any, y: Any) -> Any:
 ADD = _row("Add", "add", NUMBERS, _TWO, lambda g, *_: g, lambda g, *_: g)
 SUBTRACT = _row("Subtract", "subtract", NUMBERS, _TWO, lambda g, *_: g, lambda g, *_: -g)
 MULTIPLY = _row(
-    "Multiply", "multiply", NUMBERS, _TWO, lambda g, z, x, y: g * y, lambda g, z, x, y: g * x
+    "Multiply",
+    "multiply",
+    NUMBERS,
+    _TWO,
+    lambda g, z, x, y: _times(g, y, x),
+    lambda g, z, x, y: _times(g, x, y),
 )
 DIVIDE = _row(
-    "Divide", "divide", FLOATS, _TWO, lambda g, z, x, y: g / y, lambda g, z, x, y: -g * z / y
+    "Divide",
+    "divide",
+    FLOATS,
+    _TWO,
+    lambda g, z, x, y: wide(g) / wide(y),
+    _widely(lambda g, z, x, y: -g * (x / y / y)),
 )
 POWER = _row(
     "Power",
-    "power",
+    _power,
     REALS,
     [Example([abs(_X), _Y]), Example([abs(_X), sample()])],
     # Each `where` keeps a base of zero from making NaN of a gradient that is zero.
-    lambda g, z, x, y: g * y * x ** where(equal(y, 0), y, y - 1),
-    lambda g, z, x, y: g * z * log(where(equal(x, 0), 1, x)),
+    _widely(lambda g, z, x, y: g * (y * x ** where(equal(y, 0), y, y - 1))),
+    _widely(lambda g, z, x, y: g * (z * log(where(equal(x, 0) & (y >= 0), 1, x)))),
+    refuses=_negative_exponents,
 )
 MAXIMUM = _row(
     "Maximum",
@@ -185,14 +245,35 @@ MINIMUM = _row(
     lambda g, z, x, y: _if_larger(g, y, x),
     lambda g, z, x, y: _if_larger(g, x, y),
 )
+# Unlike those two, these give `x` all of the gradient at a tie.
+CLIP_BELOW = _row(
+    "ClipBelow",
+    "maximum",
+    REALS,
+    _TWO,
+    lambda g, z, x, bound: where(x >= bound, g, 0),
+    lambda g, z, x, bound: where(x < bound, g, 0),
+)
+CLIP_ABOVE = _row(
+    "ClipAbove",
+    "minimum",
+    REALS,
+    _TWO,
+    lambda g, z, x, bound: where(x <= bound, g, 0),
+    lambda g, z, x, bound: where(x > bound, g, 0),
+)
 NEGATIVE = _row("Negative", "negative", NUMBERS, _ONE, lambda g, z, x: -g)
 SIGN = _row("Sign", "sign", REALS, _ONE, stops_gradient=True)
 ABS = _row("Abs", "abs", REALS, _ONE, lambda g, z, x: g * SIGN(x))
 EXP = _row("Exp", "exp", FLOATS, _ONE, lambda g, z, x: g * z)
 LOG = _row("Log", "log", FLOATS, _POSITIVE, lambda g, z, x: g / x)
 SQRT = _row("Sqrt", "sqrt", FLOATS, _POSITIVE, lambda g, z, x: g / (z + z))
-TANH = _row("Tanh", "tanh", FLOATS, _ONE, lambda g, z, x: g * (1 - z * z))
-ERF = _row("Erf", _erf, FLOATS, _ONE, lambda g, z, x: g * exp(-x * x) * (2 / math.sqrt(math.pi)))
+TANH = _row("Tanh", "tanh", FLOATS, _ONE, _widely(lambda g, z, x: g * (1 - z * z)))
+ERF = _row("Erf", _erf, FLOATS, _ONE, _widely(lambda g, z, x: g * exp(-x * x) * _ERF_SLOPE))
+SIGMOID = _row("Sigmoid", _sigmoid, FLOATS, _ONE, _widely(lambda g, z, x: g * (z * (1 - z))))
+LOG1P = _row("Log1p", "log1p", FLOATS, _POSITIVE, _widely(lambda g, z, x: g / (1 + x)))
+SIN: Op = _row("Sin", "sin", FLOATS, _ONE, lambda g, z, x: g * COS(x))
+COS: Op = _row("Cos", "cos", FLOATS, _ONE, lambda g, z, x: -g * SIN(x))
 RELU = _row("Relu", _relu, REALS, _ONE, lambda g, z, x: WHERE_POSITIVE(g, z))
 WHERE_POSITIVE: Op = _row(
     "WherePositive", _where_positive, REALS, _TWO, lambda g, z, x, y: WHERE_POSITIVE(g, y), None
@@ -201,6 +282,7 @@ EQUAL = _row("Equal", "equal", ANYTHING, _TWO, gives=BOOL)
 NOT_EQUAL = _row("NotEqual", "not_equal", ANYTHING, _TWO, gives=BOOL)
 LESS = _row("Less", "less", REALS, _TWO, gives=BOOL)
 LESS_EQUAL = _row("LessEqual", "less_equal", REALS, _TWO, gives=BOOL)
+IS_NAN = _row("IsNan", "isnan", ANYTHING, [Example([np.array([1, np.inf, np.nan])])], gives=BOOL)
 LOGICAL_AND = _row("LogicalAnd", "logical_and", BOOLEANS, _MASKS)
 LOGICAL_OR = _row("LogicalOr", "logical_or", BOOLEANS, _MASKS)
 LOGICAL_NOT = _row("LogicalNot", "logical_not", BOOLEANS, [Example([_X > 0])])
@@ -214,7 +296,7 @@ WHERE = define(
 )
 CAST = define(
     "Cast",
-    lambda xp, x, dtype: rules.narrowed(x, dtype),
+    numerics.converted,
     _cast_rule,
     _cast_gradient,
     [Example([_X], {"dtype": np.dtype(np.float64)})],
@@ -275,6 +357,10 @@ negative = _unary(NEGATIVE, "negative", "Return `-x`, for numbers.")
 absolute = _unary(ABS, "absolute", "Return `abs(x)`, for real numbers.")
 exp: Callable[[Any], Any] = _unary(EXP, "exp", "Return e to the power of `x`, for floats.")
 log: Callable[[Any], Any] = _unary(LOG, "log", "Return the natural logarithm, for floats.")
+log1p = _unary(LOG1P, "log1p", "Return `log(1 + x)`, accurately for small floats too.")
+sin = _unary(SIN, "sin", "Return the sine of radians, for floats.")
+cos = _unary(COS, "cos", "Return the cosine of radians, for floats.")
+sigmoid = _unary(SIGMOID, "sigmoid", "Return `1 / (1 + exp(-x))`, for floats.")
 sqrt = _unary(SQRT, "sqrt", "Return the square root, for floats.")
 tanh = _unary(TANH, "tanh", "Return the hyperbolic tangent, for floats.")
 erf = _unary(ERF, "erf", "Return the error function, for floats.")
@@ -284,6 +370,29 @@ relu = _unary(RELU, "relu", "Return `maximum(x, 0)`, for real numbers. Its gradi
 def stop_gradient(x: Any) -> Any:
     """Return `x`, of any dtype, as a constant to every tape."""
     return STOP_GRADIENT(x)
+
+
+def isnan(x: Any) -> Any:
+    """Return where `x`, of any dtype, is NaN."""
+    return IS_NAN(x)
+
+
+def clip(x: Any, min: Any = None, max: Any = None) -> Any:
+    """Limit values to a range. An element that is exactly at a bound keeps its gradient.
+
+    Args:
+        x: Real numbers. A NaN stays one.
+        min: The lower bound, if any: a number, or values of the same dtype. Shapes broadcast.
+        max: The upper bound, likewise. It wins if it is below `min`.
+
+    Raises:
+        InvalidArgument: There is no bound, the dtypes differ or are not real numbers, or shapes do
+            not broadcast.
+    """
+    if min is None and max is None:
+        raise InvalidArgument("clip needs min, max or both")
+    x = x if min is None else CLIP_BELOW(x, min)
+    return x if max is None else CLIP_ABOVE(x, max)
 
 
 def greater(x: Any, y: Any) -> Any:
@@ -329,6 +438,9 @@ def where(condition: Any, x: Any, y: Any) -> Any:
 
 def cast(x: Any, dtype: Any) -> Any:
     """Convert to another dtype. Floats become integers by rounding towards zero.
+
+    A float beyond an integer dtype's range becomes the nearer end of it, and NaN becomes 0. An
+    integer that does not fit wraps around.
 
     Args:
         x: The values.

@@ -11,8 +11,10 @@ import numpy as np
 
 from modfs.errors import InvalidArgument
 from modfs.runtime.op import Example, Op, define
-from modfs.runtime.ops import rules
+from modfs.runtime.ops import numerics, rules
+from modfs.runtime.ops.numerics import narrowed
 from modfs.runtime.ops.rules import sample
+from modfs.runtime.ops.shapes import reshape
 from modfs.runtime.specs import Spec
 
 _WHOLE = (None, None, None)
@@ -64,11 +66,7 @@ def _slice_rule(x: Spec, *, index: tuple[Any, ...]) -> Spec:
 
 
 def _unslice(xp: Any, x: Any, like: Any, index: tuple[Any, ...]) -> Any:
-    whole = xp.zeros(like.shape, x.dtype)
-    if hasattr(whole, "at"):  # JAX's arrays cannot be written to.
-        return whole.at[_decoded(index)].set(x)
-    whole[_decoded(index)] = x
-    return whole
+    return numerics.written(xp.zeros(like.shape, x.dtype), _decoded(index), x)
 
 
 def _unslice_rule(x: Spec, like: Spec, *, index: tuple[Any, ...]) -> Spec:
@@ -76,17 +74,21 @@ def _unslice_rule(x: Spec, like: Spec, *, index: tuple[Any, ...]) -> Spec:
     return Spec(x.dtype, like.shape)
 
 
-def _check_range(indices: Any, size: int) -> None:
-    """Refuse what CuPy would wrap around, as NumPy would a huge unsigned index."""
-    if indices.size and not hasattr(indices, "at"):  # JAX's arrays may have no values yet.
-        for index in int(indices.min()), int(indices.max()):
-            if not -size <= index < size:
-                raise IndexError(f"index {index} is out of range for size {size}")
+def _strays(xp: Any, x: Any, indices: Any, like: Any = None, axis: int = 0) -> Any:
+    """Return which indices are outside the axis of `x`, or in a scatter that of `like`."""
+    size = (x if like is None else like).shape[axis]
+    return numerics.outside(indices, -size, size)
+
+
+def _checked(xp: Any, x: Any, indices: Any, axis: int) -> Any:
+    """Return indices as int64. CuPy would wrap a stray one, as NumPy would a huge unsigned one."""
+    reason = f"index {{}} is out of range for size {x.shape[axis]}"
+    numerics.refuse(indices, _strays(xp, x, indices, axis=axis), reason)
+    return narrowed(indices, rules.INT64)
 
 
 def _gather(xp: Any, x: Any, indices: Any, axis: int = 0) -> Any:
-    _check_range(indices, x.shape[axis])
-    return xp.take(x, rules.narrowed(indices, rules.INT64), axis)
+    return xp.take(x, _checked(xp, x, indices, axis), axis)
 
 
 def _gather_rule(x: Spec, indices: Spec, *, axis: int = 0) -> Spec:
@@ -101,21 +103,61 @@ def _gather_rule(x: Spec, indices: Spec, *, axis: int = 0) -> Spec:
     return Spec(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-def _scatter(xp: Any, x: Any, indices: Any, like: Any, axis: int = 0) -> Any:
-    _check_range(indices, like.shape[axis])
-    wide = rules.widened(x)
-    total = xp.zeros(like.shape, wide.dtype)
-    places = (*[slice(None)] * (axis % like.ndim), indices)
-    if hasattr(total, "at"):
-        total = total.at[places].add(wide)
+def _added(xp: Any, shape: tuple[int, ...], places: tuple[Any, ...], x: Any) -> Any:
+    """Return zeros to which each element of `x` has been added at its place."""
+    dtype = numerics.accumulator(x.dtype)
+    sums = xp.zeros(shape, dtype)
+    if numerics.is_traced(sums):
+        sums = sums.at[places].add(narrowed(x, dtype))
     else:
-        xp.add.at(total, places, wide)
-    return rules.narrowed(total, x.dtype)
+        xp.add.at(sums, places, narrowed(x, dtype))
+    return narrowed(sums, x.dtype)
+
+
+def _scatter(xp: Any, x: Any, indices: Any, like: Any, axis: int = 0) -> Any:
+    indices, axis = _checked(xp, like, indices, axis), axis % like.ndim
+    before = (slice(None),) * axis
+    if numerics.is_traced(indices) or indices.size >= like.shape[axis]:
+        return _added(xp, like.shape, (*before, indices), x)
+    # A batch touches few of an embedding's rows, so only those get a wide accumulator.
+    used, places = xp.unique(indices.ravel() % like.shape[axis], return_inverse=True)
+    shape = (*like.shape[:axis], len(used), *like.shape[axis + 1 :])
+    sums = _added(xp, shape, (*before, places.reshape(indices.shape)), x)
+    return numerics.written(xp.zeros(like.shape, x.dtype), (*before, used), sums)
 
 
 def _scatter_rule(x: Spec, indices: Spec, like: Spec, *, axis: int = 0) -> Spec:
     gathered = _gather_rule(like, indices, axis=axis)
     rules.merged(x.shape, gathered.shape, "the input and the gather")
+    return Spec(rules.NUMBERS.of(x), like.shape)
+
+
+def _places_along(xp: Any, x: Any, indices: Any, axis: int) -> tuple[Any, ...]:
+    places = list(xp.ix_(*map(xp.arange, x.shape)))
+    places[axis] = _checked(xp, x, indices, axis)
+    return tuple(places)
+
+
+def _take_along_rule(x: Spec, indices: Spec, *, axis: int) -> Spec:
+    rules.INDICES.of(indices)
+    ranks = (len(spec.shape) for spec in (x, indices) if spec.shape is not None)
+    rank = rules.agreed(ranks, "the ranks of the values and the indices")
+    if rank is None:
+        rules.checked_axis(axis, None)
+        return Spec(x.dtype, None)
+    unknown = (None,) * rank
+    sizes = list(x.shape or unknown)
+    sizes[rules.checked_axis(axis, unknown)] = 1
+    return Spec(x.dtype, rules.broadcast(tuple(sizes), indices.shape or unknown))
+
+
+def _scatter_along(xp: Any, x: Any, indices: Any, like: Any, axis: int) -> Any:
+    return _added(xp, like.shape, _places_along(xp, like, indices, axis), x)
+
+
+def _scatter_along_rule(x: Spec, indices: Spec, like: Spec, *, axis: int) -> Spec:
+    taken = _take_along_rule(like, indices, axis=axis)
+    rules.merged(x.shape, taken.shape, "the input and what was taken")
     return Spec(rules.NUMBERS.of(x), like.shape)
 
 
@@ -145,6 +187,7 @@ GATHER: Op = define(
         Example([sample(3, 2), np.array([2, 0, 2])]),
         Example([sample(2, 3), np.array([[0, -1], [1, 1]])], {"axis": -1}),
     ],
+    refuses=_strays,
 )
 SCATTER_LIKE: Op = define(
     "ScatterLike",
@@ -153,6 +196,27 @@ SCATTER_LIKE: Op = define(
     lambda grad, result, x, at, like, axis=0: [GATHER(grad, at, axis=axis), None, None],
     [Example([sample(3, 2), np.array([2, 0, 2]), sample(4, 2)])],
     scatters=True,
+    refuses=_strays,
+)
+TAKE_ALONG_AXIS: Op = define(
+    "TakeAlongAxis",
+    lambda xp, x, indices, axis: x[_places_along(xp, x, indices, axis)],
+    _take_along_rule,
+    lambda grad, result, x, at, axis: [SCATTER_ALONG_LIKE(grad, at, x, axis=axis), None],
+    [
+        Example([sample(2, 3), np.array([[2, -1], [0, 1]])], {"axis": -1}),
+        Example([sample(3, 1, 2), np.array([[[2], [0]]])], {"axis": 0}),
+    ],
+    refuses=_strays,
+)
+SCATTER_ALONG_LIKE: Op = define(
+    "ScatterAlongLike",
+    _scatter_along,
+    _scatter_along_rule,
+    lambda grad, result, x, at, like, axis: [TAKE_ALONG_AXIS(grad, at, axis=axis), None, None],
+    [Example([sample(2, 2), np.array([[2, -1], [0, 1]]), sample(2, 3)], {"axis": 1})],
+    scatters=True,
+    refuses=_strays,
 )
 
 
@@ -165,10 +229,27 @@ def gather(x: Any, indices: Any, axis: int = 0) -> Any:
         axis: The axis of `x` that they index.
 
     Raises:
-        InvalidArgument: The indices are not integers, or the axis or an index is out of range. XLA
-            does not check indices as it runs.
+        InvalidArgument: The indices are not integers, or the axis or an index is out of range.
     """
     return GATHER(x, rules.indices(indices), axis=rules.plain(axis))
+
+
+def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Any:
+    """Pick other elements from each row along an axis, as `numpy.take_along_axis` does.
+
+    Args:
+        x: The values.
+        indices: Integers of the same rank, whose other axes broadcast with those of `x`. A negative
+            one counts from the end.
+        axis: The axis of `x` that they index, or None for the flattened value.
+
+    Raises:
+        InvalidArgument: The indices are not integers, the ranks differ, the other axes do not
+            broadcast, or the axis or an index is out of range.
+    """
+    if axis is None:
+        x, axis = reshape(x, -1), 0
+    return TAKE_ALONG_AXIS(x, rules.indices(indices), axis=rules.plain(axis))
 
 
 def getitem(x: Any, index: Any) -> Any:

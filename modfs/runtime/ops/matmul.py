@@ -5,10 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from modfs.runtime.op import Example, Op, define
-from modfs.runtime.ops import rules
+from modfs.runtime.ops import numerics, rules
+from modfs.runtime.ops.elementwise import cast_like, wide
+from modfs.runtime.ops.numerics import narrowed, widened
 from modfs.runtime.ops.rules import sample
 from modfs.runtime.ops.shapes import reshape_like, sum_like
 from modfs.runtime.specs import Shape, Spec
+
+# BLAS adds in its operands' dtype, so a longer inner axis is cut into blocks of this size.
+_BLOCK = 4096
+_MOST_COMPILED_BLOCKS = 64
 
 
 def _oriented(shape: Shape, transposed: bool) -> Shape:
@@ -33,9 +39,22 @@ def _rule(a: Spec, b: Spec, *, transpose_a: bool = False, transpose_b: bool = Fa
 
 
 def _kernel(xp: Any, a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> Any:
-    left = rules.widened(a.swapaxes(-1, -2) if transpose_a else a)
-    right = rules.widened(b.swapaxes(-1, -2) if transpose_b else b)
-    return rules.narrowed(xp.matmul(left, right), a.dtype)
+    left = widened(a.swapaxes(-1, -2) if transpose_a else a)
+    right = widened(b.swapaxes(-1, -2) if transpose_b else b)
+    inner, dtype = left.shape[-1], numerics.accumulator(left.dtype)
+    if inner <= _BLOCK or dtype == left.dtype:
+        return narrowed(xp.matmul(left, right), a.dtype)
+    if numerics.is_traced(left) and inner > _BLOCK * _MOST_COMPILED_BLOCKS:
+        return narrowed(xp.matmul(left.astype(dtype), right.astype(dtype)), a.dtype)
+
+    def block(start: int) -> Any:
+        span = slice(start, start + _BLOCK)
+        return xp.matmul(left[..., span], right[span] if right.ndim == 1 else right[..., span, :])
+
+    sums = block(0).astype(dtype)
+    for start in range(_BLOCK, inner, _BLOCK):
+        sums += block(start)
+    return narrowed(sums, a.dtype)
 
 
 def _gradient(
@@ -46,18 +65,23 @@ def _gradient(
 
     def of_a() -> Any:
         if transpose_a:
-            return MATMUL(right, grad, transpose_a=transpose_b, transpose_b=True)
-        return MATMUL(grad, right, transpose_b=not transpose_b)
+            return _product_like(left, right, grad, transpose_a=transpose_b, transpose_b=True)
+        return _product_like(left, grad, right, transpose_b=not transpose_b)
 
     def of_b() -> Any:
         if transpose_b:
-            return MATMUL(grad, left, transpose_a=True, transpose_b=transpose_a)
-        return MATMUL(left, grad, transpose_a=not transpose_a)
+            return _product_like(right, grad, left, transpose_a=True, transpose_b=transpose_a)
+        return _product_like(right, left, grad, transpose_a=not transpose_a)
 
     return [
-        lambda: sum_like(of_a(), a) if left is a else reshape_like(sum_like(of_a(), left), a),
-        lambda: sum_like(of_b(), b) if right is b else reshape_like(sum_like(of_b(), right), b),
+        lambda: of_a() if left is a else reshape_like(of_a(), a),
+        lambda: of_b() if right is b else reshape_like(of_b(), b),
     ]
+
+
+def _product_like(like: Any, a: Any, b: Any, **transposes: bool) -> Any:
+    """Return a product, summed over the batches that `like` lacks before it is rounded."""
+    return cast_like(sum_like(MATMUL(wide(a), wide(b), **transposes), like), like)
 
 
 def _as_matrix(x: Any, operand: Any, axis: int) -> Any:

@@ -9,9 +9,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from modfs.runtime.op import Example, Op, define
-from modfs.runtime.ops import rules
-from modfs.runtime.ops.elementwise import cast, equal, exp
-from modfs.runtime.ops.rules import FLOATS, NUMBERS, REALS, narrowed, sample, widened
+from modfs.runtime.ops import numerics, rules
+from modfs.runtime.ops.elementwise import WHERE_POSITIVE, cast, cast_like, equal, exp, wide
+from modfs.runtime.ops.indexing import SLICE, along
+from modfs.runtime.ops.numerics import narrowed, total, widened
+from modfs.runtime.ops.rules import FLOATS, NUMBERS, REALS, sample
+from modfs.runtime.ops.shapes import reshape
 from modfs.runtime.specs import Shape, Spec
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -22,7 +25,11 @@ _EXAMPLES = [
     Example([sample(2, 3, 2)], {"axis": (0, 2), "keepdims": True}),
 ]
 _ALONG_ONE = [Example([sample(2, 3)]), Example([sample(2, 3)], {"axis": 0})]
-_LABELLED = [Example([sample(2, 3), np.array([2, 0])]), Example([sample(3), np.array(1)])]
+_LABELLED = [
+    Example([sample(2, 3), np.array([2, 0])]),
+    Example([sample(3), np.array(1)]),
+    Example([sample(2, 3), np.array([-100, 1])], {"ignore_index": -100}),
+]
 
 
 def _reduced(shape: Shape, axis: Any, keepdims: bool, *, needs_elements: bool = False) -> Shape:
@@ -56,12 +63,25 @@ def _count(x: Any, axis: Any) -> int:
 
 
 def _sum(xp: Any, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    wide = widened(x)
-    return narrowed(wide.sum(axis, wide.dtype, keepdims=keepdims), x.dtype)
+    return narrowed(total(x, axis, keepdims), x.dtype)
 
 
 def _mean(xp: Any, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    return narrowed(widened(x).sum(axis, keepdims=keepdims) / _count(x, axis), x.dtype)
+    return narrowed(total(x, axis, keepdims) / _count(x, axis), x.dtype)
+
+
+def _cumsum(xp: Any, x: Any, axis: int) -> Any:
+    return narrowed(x.cumsum(axis, numerics.accumulator(x.dtype)), x.dtype)
+
+
+def _cumsum_rule(x: Spec, *, axis: int) -> Spec:
+    rules.checked_axis(axis, x.shape)
+    return Spec(NUMBERS.of(x), x.shape)
+
+
+def _cumsum_gradient(grad: Any, result: Any, x: Any, axis: int) -> list[Any]:
+    backwards = along(axis, (None, None, -1))
+    return [SLICE(CUMSUM(SLICE(grad, index=backwards), axis=axis), index=backwards)]
 
 
 def _argmax(xp: Any, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
@@ -91,25 +111,30 @@ def _spread_gradient(
 
 def _extreme_gradient(grad: Any, result: Any, x: Any, **attrs: Any) -> list[Any]:
     """Share the gradient evenly among the elements that tie."""
-    chosen = cast(equal(x, SPREAD_LIKE(result, x, **attrs)), x.dtype)
-    return [chosen * SPREAD_LIKE(grad / SUM(chosen, **attrs), x, **attrs)]
+    grad = wide(grad)
+    chosen = cast(equal(x, SPREAD_LIKE(result, x, **attrs)), grad.dtype)
+    return [cast_like(chosen * SPREAD_LIKE(grad / SUM(chosen, **attrs), x, **attrs), x)]
 
 
 def _shifted(xp: Any, x: Any, axis: int) -> Any:
     """Return a new array whose largest element along the axis is 0, so that exp cannot overflow."""
-    wide = widened(x)
-    return wide - wide.max(axis, keepdims=True)
+    x = widened(x)
+    return x - x.max(axis, keepdims=True)
+
+
+def _log_sum_exp(xp: Any, shifted: Any, axis: int) -> Any:
+    return narrowed(xp.log(total(xp.exp(shifted), axis, keepdims=True)), shifted.dtype)
 
 
 def _softmax(xp: Any, x: Any, axis: int = -1) -> Any:
     weights = xp.exp(_shifted(xp, x, axis))
-    weights /= weights.sum(axis, keepdims=True)
+    weights /= narrowed(total(weights, axis, keepdims=True), weights.dtype)
     return narrowed(weights, x.dtype)
 
 
 def _log_softmax(xp: Any, x: Any, axis: int = -1) -> Any:
     shifted = _shifted(xp, x, axis)
-    shifted -= xp.log(xp.exp(shifted).sum(axis, keepdims=True))
+    shifted -= _log_sum_exp(xp, shifted, axis)
     return narrowed(shifted, x.dtype)
 
 
@@ -118,28 +143,60 @@ def _softmax_rule(x: Spec, *, axis: int = -1) -> Spec:
     return Spec(FLOATS.of(x), x.shape)
 
 
-def _cross_entropy(xp: Any, logits: Any, labels: Any) -> Any:
-    classes = logits.shape[-1]
-    signed = narrowed(labels, rules.INT64)
-    is_stray = (signed < 0) | (signed >= classes)
-    if xp is np and is_stray.any():
-        raise ValueError(f"the label {labels[is_stray][0]} is out of range for {classes} classes")
-    shifted = _shifted(xp, logits, -1)
-    chosen = xp.take_along_axis(shifted, signed[..., None], -1)[..., 0]
-    losses = xp.log(xp.exp(shifted).sum(-1)) - chosen
-    # Other devices cannot raise without stalling, so there a stray label shows as NaN.
-    return narrowed(losses if xp is np else xp.where(is_stray, np.nan, losses), logits.dtype)
+def _softmax_gradient(grad: Any, result: Any, x: Any, axis: int = -1) -> list[Any]:
+    grad, result = wide(grad), wide(result)
+    return [cast_like(result * (grad - SUM(grad * result, axis=axis, keepdims=True)), x)]
 
 
-def _cross_entropy_rule(logits: Spec, labels: Spec) -> Spec:
+def _log_softmax_gradient(grad: Any, result: Any, x: Any, axis: int = -1) -> list[Any]:
+    # A narrow logarithm has too few digits left to give its probability back.
+    chances = SOFTMAX(wide(x), axis=axis) if numerics.is_narrow(x.dtype) else exp(result)
+    grad = wide(grad)
+    return [cast_like(grad - chances * SUM(grad, axis=axis, keepdims=True), x)]
+
+
+def _counted(labels: Any, ignore_index: int | None) -> Any:
+    """Return which labels are not ignored."""
+    return ignore_index is None or numerics.outside(labels, ignore_index, ignore_index + 1)
+
+
+def _stray_labels(xp: Any, logits: Any, labels: Any, ignore_index: int | None = None) -> Any:
+    return numerics.outside(labels, 0, logits.shape[-1]) & _counted(labels, ignore_index)
+
+
+def _classes(xp: Any, logits: Any, labels: Any, ignore_index: int | None) -> Any:
+    """Return the labels as a column of int64, with -1 for those that are ignored."""
+    reason = f"the label {{}} is out of range for {logits.shape[-1]} classes"
+    numerics.refuse(labels, _stray_labels(xp, logits, labels, ignore_index), reason)
+    return xp.where(_counted(labels, ignore_index), narrowed(labels, rules.INT64), -1)[..., None]
+
+
+def _cross_entropy(xp: Any, logits: Any, labels: Any, ignore_index: int | None = None) -> Any:
+    classes, shifted = _classes(xp, logits, labels, ignore_index), _shifted(xp, logits, -1)
+    losses = _log_sum_exp(xp, shifted, -1) - xp.take_along_axis(shifted, classes, -1)
+    return narrowed(xp.where(classes[..., 0] < 0, 0, losses[..., 0]), logits.dtype)
+
+
+def _one_hot(xp: Any, labels: Any, like: Any, ignore_index: int | None = None) -> Any:
+    classes = _classes(xp, like, labels, ignore_index)
+    return narrowed(classes == xp.arange(like.shape[-1]), like.dtype)
+
+
+def _cross_entropy_rule(logits: Spec, labels: Spec, *, ignore_index: int | None = None) -> Spec:
     rules.INDICES.of(labels)
+    if ignore_index is not None and (type(ignore_index) is not int or abs(ignore_index) >> 62):
+        raise ValueError("ignore_index must be None, or an integer of at most 62 bits")
     rows = _reduced(logits.shape, -1, False, needs_elements=True)
     return Spec(FLOATS.of(logits), rules.merged(rows, labels.shape, "the rows and the labels"))
 
 
-def _cross_entropy_gradient(grad: Any, result: Any, logits: Any, labels: Any) -> list[Any]:
-    error = SOFTMAX(logits) - ONE_HOT_LIKE(labels, logits)
-    return [error * SPREAD_LIKE(grad, logits, axis=-1), None]
+def _cross_entropy_gradient(grad: Any, result: Any, x: Any, labels: Any, **attrs: Any) -> list[Any]:
+    logits = wide(x)
+    wanted = ONE_HOT_LIKE(labels, logits, **attrs)
+    slopes = (SOFTMAX(logits) - wanted) * SPREAD_LIKE(wide(grad), logits, axis=-1)
+    if attrs.get("ignore_index") is not None:  # Even a row of NaNs is then ignored.
+        slopes = WHERE_POSITIVE(slopes, SUM(wanted, axis=-1, keepdims=True))
+    return [cast_like(slopes, x), None]
 
 
 def _extreme(name: str) -> Op:
@@ -160,6 +217,13 @@ MEAN: Op = define(
     _EXAMPLES,
 )
 MAX, MIN = _extreme("Max"), _extreme("Min")
+CUMSUM: Op = define(
+    "CumSum",
+    _cumsum,
+    _cumsum_rule,
+    _cumsum_gradient,
+    [Example([sample(3, 2)], {"axis": 0}), Example([sample(2, 3)], {"axis": -1})],
+)
 ARGMAX = define("ArgMax", _argmax, _argmax_rule, None, _ALONG_ONE)
 SPREAD_LIKE: Op = define(
     "SpreadLike",
@@ -171,29 +235,23 @@ SPREAD_LIKE: Op = define(
         Example([sample(), sample(2, 3)], {"average": True}),
     ],
 )
-SOFTMAX: Op = define(
-    "Softmax",
-    _softmax,
-    _softmax_rule,
-    lambda g, z, x, axis=-1: [z * (g - SUM(g * z, axis=axis, keepdims=True))],
-    _ALONG_ONE,
-)
-LOG_SOFTMAX = define(
-    "LogSoftmax",
-    _log_softmax,
-    _softmax_rule,
-    lambda g, z, x, axis=-1: [g - exp(z) * SUM(g, axis=axis, keepdims=True)],
-    _ALONG_ONE,
-)
+SOFTMAX: Op = define("Softmax", _softmax, _softmax_rule, _softmax_gradient, _ALONG_ONE)
+LOG_SOFTMAX = define("LogSoftmax", _log_softmax, _softmax_rule, _log_softmax_gradient, _ALONG_ONE)
 CROSS_ENTROPY = define(
-    "CrossEntropy", _cross_entropy, _cross_entropy_rule, _cross_entropy_gradient, _LABELLED
+    "CrossEntropy",
+    _cross_entropy,
+    _cross_entropy_rule,
+    _cross_entropy_gradient,
+    _LABELLED,
+    refuses=_stray_labels,
 )
 ONE_HOT_LIKE: Op = define(
     "OneHotLike",
-    lambda xp, labels, like: (labels[..., None] == xp.arange(like.shape[-1])).astype(like.dtype),
-    lambda labels, like: Spec(_cross_entropy_rule(like, labels).dtype, like.shape),
+    _one_hot,
+    lambda labels, like, **how: Spec(_cross_entropy_rule(like, labels, **how).dtype, like.shape),
     examples=[Example([np.array([2, 0]), sample(2, 3)])],
     stops_gradient=True,
+    refuses=lambda xp, labels, like, **how: _stray_labels(xp, like, labels, **how),
 )
 
 
@@ -223,6 +281,19 @@ def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
         InvalidArgument: `x` is not floating, or an axis is repeated or out of range.
     """
     return MEAN(x, axis=rules.plain(axis), keepdims=keepdims)
+
+
+def cumsum(x: Any, axis: int | None = None) -> Any:
+    """Return the running sums along an axis.
+
+    Args:
+        x: Numbers. Integers keep their dtype, so their sums can wrap around.
+        axis: The axis, or None for the flattened value. A negative one counts from the end.
+
+    Raises:
+        InvalidArgument: `x` is boolean, or the axis is out of range.
+    """
+    return CUMSUM(reshape(x, -1), axis=0) if axis is None else CUMSUM(x, axis=rules.plain(axis))
 
 
 def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
@@ -293,15 +364,16 @@ def log_softmax(x: Any, axis: int = -1) -> Any:
     return LOG_SOFTMAX(x, axis=rules.plain(axis))
 
 
-def cross_entropy(logits: Any, labels: Any) -> Any:
+def cross_entropy(logits: Any, labels: Any, *, ignore_index: int | None = None) -> Any:
     """Return one loss for each label: the negative `log_softmax` of its class.
 
     Args:
         logits: Floating-point scores, with the classes along the last axis.
         labels: Integers from 0 up, in the shape of the other axes.
+        ignore_index: A label, such as -100, whose rows have a loss and a gradient of 0.
 
     Raises:
         InvalidArgument: A dtype is wrong, the shapes do not match, or a label is out of range.
-            Under XLA and on a GPU, such a label gives NaN instead.
     """
-    return CROSS_ENTROPY(logits, rules.indices(labels))
+    attrs = {} if ignore_index is None else {"ignore_index": rules.plain(ignore_index)}
+    return CROSS_ENTROPY(logits, rules.indices(labels), **attrs)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from modfs.runtime.op import OPS
 from modfs.runtime.specs import Array, DType, Shape, Spec, is_floating
 
 BOOL, INT64 = np.dtype(bool), np.dtype(np.int64)
@@ -110,15 +111,6 @@ def plain(axis: Any) -> Any:
     return int(axis) if isinstance(axis, np.integer) else axis
 
 
-def widened(x: Any) -> Any:
-    """Return an array to accumulate in: float32, if its floats are narrower."""
-    return x.astype(np.float32) if x.dtype.itemsize < 4 and is_floating(x.dtype) else x
-
-
-def narrowed(x: Any, dtype: DType) -> Any:
-    return x if x.dtype == dtype else x.astype(dtype)
-
-
 def sample(*shape: int, seed: int = 0) -> Array:
     """Return an example's input: distinct values of both signs, none of them near zero."""
     steps = np.arange(1, math.prod(shape) + 1) + 37 * seed
@@ -126,10 +118,19 @@ def sample(*shape: int, seed: int = 0) -> Array:
     return np.array((sizes * np.where(steps % 3, 1, -1)).reshape(shape))
 
 
+def _holds_values(items: Any) -> bool:
+    """Whether these are lists or tuples with a tensor, a variable or a symbol somewhere in them."""
+    if not isinstance(items, list | tuple):
+        return False
+    return any(hasattr(item, "spec") or _holds_values(item) for item in items)
+
+
 def indices(value: Any) -> Any:
     """Keep Python's integers from taking the dtype of the floats that they index."""
     if hasattr(value, "dtype"):
         return value
+    if _holds_values(value):
+        return OPS["Identity"](value)  # The dispatcher stacks them.
     try:
         array = np.asarray(value)
     except ValueError:

@@ -13,6 +13,7 @@ import numpy as np
 
 from modfs.runtime.op import Example, Op, define
 from modfs.runtime.ops import rules
+from modfs.runtime.ops.numerics import narrowed, total
 from modfs.runtime.ops.rules import sample
 from modfs.runtime.specs import Shape, Spec
 
@@ -28,12 +29,12 @@ def _reshape_rule(x: Spec, *, shape: Shape) -> Spec:
         raise ValueError("sizes cannot be negative, apart from a single -1")
     if -1 in shape and 0 in shape:
         raise ValueError("-1 beside a size of 0 could be any size")
-    total = rules.size_of(x.shape)
+    count = rules.size_of(x.shape)
     open_sizes = shape.count(-1) + shape.count(None)
     stated = rules.size_of(tuple(size for size in shape if size not in (-1, None))) or 0
-    if total is not None and (total % stated if open_sizes and stated else total != stated):
-        raise ValueError(f"{total} elements do not fit that shape")
-    rest = total // stated if total is not None and stated and open_sizes == 1 else None
+    if count is not None and (count % stated if open_sizes and stated else count != stated):
+        raise ValueError(f"{count} elements do not fit that shape")
+    rest = count // stated if count is not None and stated and open_sizes == 1 else None
     sizes = tuple(rest if size in (-1, None) else size for size in shape)
     return Spec(x.dtype, sizes, x.value if len(sizes) <= 1 else None)
 
@@ -59,12 +60,9 @@ def _sum_like(xp: Any, x: Any, like: Any) -> Any:
     if x.shape == like.shape:
         return x
     extra = x.ndim - like.ndim
-    total = rules.widened(x)
-    if stretched := tuple(axis for axis, size in enumerate(like.shape, extra) if size == 1):
-        total = total.sum(stretched, total.dtype, keepdims=True)
-    if extra:
-        total = total.sum(tuple(range(extra)), total.dtype)
-    return rules.narrowed(total, x.dtype)
+    stretched = (axis for axis, size in enumerate(like.shape, extra) if size == 1)
+    sums = total(x, (*range(extra), *stretched)).reshape(like.shape)
+    return narrowed(sums, x.dtype)
 
 
 def _transpose_rule(x: Spec, *, axes: tuple[int, ...] | None = None) -> Spec:
@@ -210,7 +208,7 @@ def reshape_like(x: Any, like: Any) -> Any:
     return x if rules.same_shape(x, like) else RESHAPE_LIKE(x, like)
 
 
-def _vector(sizes: Any) -> Any:
+def as_vector(sizes: Any) -> Any:
     """Return a shape as one input. Some of its sizes may be scalars that are not computed yet."""
     if isinstance(sizes, int | np.integer):
         return (sizes,)
@@ -239,7 +237,7 @@ def reshape(x: Any, shape: Any) -> Any:
     Raises:
         InvalidArgument: The elements do not fit the shape, or its sizes are not valid.
     """
-    return RESHAPE(x, _vector(shape))
+    return RESHAPE(x, as_vector(shape))
 
 
 def broadcast_to(x: Any, shape: Any) -> Any:
@@ -252,7 +250,7 @@ def broadcast_to(x: Any, shape: Any) -> Any:
     Raises:
         InvalidArgument: `x` does not broadcast to the shape, or its sizes are not valid.
     """
-    return BROADCAST_TO(x, _vector(shape))
+    return BROADCAST_TO(x, as_vector(shape))
 
 
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:

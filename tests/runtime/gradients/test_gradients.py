@@ -44,15 +44,29 @@ def part_like(whole, *parts, axis, part):
     return whole.split([one.shape[axis] for one in parts], axis)[part]
 
 
+def take(x, indices, axis):
+    return torch.take_along_dim(x, indices % x.shape[axis], axis)
+
+
+def pad(x, fill, widths):
+    flat = [width for pair in (widths * x.ndim)[: x.ndim][::-1] for width in pair]
+    return functional.pad(x - fill, flat) + fill
+
+
 PYTORCH = {
     "Abs": torch.abs,
     "Add": torch.add,
     "BroadcastLike": torch.Tensor.expand_as,
     "BroadcastTo": lambda x, shape: x.expand(shape.tolist()),
     "Cast": lambda x, dtype: x.to(getattr(torch, dtype.name)),
+    "ClipAbove": torch.clamp_max,
+    "ClipBelow": torch.clamp_min,
     "Concat": lambda *parts, axis=0: torch.cat(parts, axis),
-    "Stack": lambda *parts, axis=0: torch.stack(parts, axis),
-    "CrossEntropy": lambda x, labels: functional.cross_entropy(x, labels, reduction="none"),
+    "Cos": torch.cos,
+    "CrossEntropy": lambda *inputs, **how: functional.cross_entropy(
+        *inputs, reduction="none", **how
+    ),
+    "CumSum": lambda x, axis: x.cumsum(axis),
     "CopyLike": lambda like, x: x,
     "Divide": torch.div,
     "Erf": torch.erf,
@@ -61,6 +75,7 @@ PYTORCH = {
     "Gather": gather,
     "Identity": torch.clone,
     "Log": torch.log,
+    "Log1p": torch.log1p,
     "LogSoftmax": lambda x, axis=-1: x.log_softmax(axis),
     "MatMul": matmul,
     "Max": reduction(torch.amax),
@@ -72,22 +87,29 @@ PYTORCH = {
     "Negative": torch.neg,
     "OneHotLike": lambda labels, like: functional.one_hot(labels, like.shape[-1]).to(like.dtype),
     "OnesLike": torch.ones_like,
+    "Pad": pad,
     "PartLike": part_like,
     "Power": torch.pow,
     "ReadVariable": torch.clone,
     "Relu": torch.relu,
     "Reshape": lambda x, shape: x.reshape(shape.tolist()),
     "ReshapeLike": torch.Tensor.reshape_as,
+    "ScatterAlongLike": lambda x, at, like, axis: adjoint(lambda z: take(z, at, axis), x, like),
     "ScatterLike": lambda x, at, like, axis=0: adjoint(lambda z: gather(z, at, axis), x, like),
+    "Sigmoid": torch.sigmoid,
     "Sign": torch.sign,
+    "Sin": torch.sin,
     "Slice": lambda x, index: x[index_of(index)],
     "Softmax": lambda x, axis=-1: x.softmax(axis),
+    "Split": lambda x, sections, part, axis: x.chunk(sections, axis)[part],
     "SpreadLike": spread,
     "Sqrt": torch.sqrt,
+    "Stack": lambda *parts, axis=0: torch.stack(parts, axis),
     "StopGradient": torch.detach,
     "Subtract": torch.sub,
     "Sum": reduction(torch.sum),
     "SumLike": lambda x, like: x.sum_to_size(like.shape),
+    "TakeAlongAxis": take,
     "Tanh": torch.tanh,
     "Transpose": lambda x, axes=None: x.permute(axes or tuple(range(x.ndim))[::-1]),
     "UnsliceLike": lambda x, like, index: adjoint(lambda z: z[index_of(index)], x, like),
@@ -104,6 +126,8 @@ EXAMPLES = [
 ]
 CORNERS = [
     ("Abs", [[0.0, 1.0]]),
+    ("ClipAbove", [[1.0, 2.0], [1.0, 0.0]]),
+    ("ClipBelow", [[1.0, 2.0], [1.0, 3.0]]),
     ("Max", [[2.0, 2.0, 1.0]]),
     ("Maximum", [[1.0, 2.0], [1.0, 0.0]]),
     ("Minimum", [[1.0, 2.0], [1.0, 0.0]]),
