@@ -27,8 +27,9 @@ test-integrations: .venv-integrations/.installed
 test-servers: .venv/.installed
 	.venv/bin/python -m pytest -m 'servers and not large' $(IN_PARALLEL)
 
-test-large: .venv/.installed
+test-large: .venv/.installed .venv-integrations/.installed
 	.venv/bin/python -m pytest -m large
+	.venv-integrations/bin/python -m pytest -m large tests/integrations
 
 soak: .venv/.installed
 	@.venv/bin/python -m tests.simulator --first $(or $(FIRST),0) \

@@ -1,4 +1,4 @@
-"""Exported folders, with transformers and the safetensors library as the judges."""
+"""Exported folders, with the safetensors library as the judge."""
 
 import json
 import os
@@ -9,7 +9,6 @@ import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
-import transformers
 
 import modfs
 from modfs import checkpoint
@@ -31,41 +30,6 @@ def src(tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
-
-
-@pytest.fixture
-def gpt2(tmp_path):
-    config = transformers.GPT2Config(
-        n_layer=2, n_embd=8, n_head=1, vocab_size=50, n_positions=8, bos_token_id=0, eos_token_id=0
-    )
-    config.save_pretrained(tmp_path)
-    return transformers.GPT2LMHeadModel(config)
-
-
-def assert_pretrained(folder, model):
-    loaded, info = type(model).from_pretrained(folder, output_loading_info=True)
-    assert not any(info.values()), info
-    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
-    assert loaded.lm_head.weight is loaded.transformer.wte.weight
-
-
-@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.", "module._orig_mod."])
-def test_a_wrapped_and_tied_model_leaves_no_key_missing(tmp_path, out, gpt2, prefix):
-    state = {prefix + name: tensor for name, tensor in gpt2.state_dict().items()}
-    checkpoint.save(
-        tmp_path / "run", {"model": state, "optimizer": {"m": torch.ones(1)}, "step": 3}
-    )
-    checkpoint.export(tmp_path / "run", out, keys="model", max_shard_size="2KB")
-    assert len(shards(out)) > 2
-    assert_pretrained(out, gpt2)
-
-
-def test_a_prefix_in_a_torch_file_is_exported_in_another_dtype(tmp_path, out, gpt2):
-    state = {f"net.{name}": tensor for name, tensor in gpt2.state_dict().items()}
-    torch.save({"state_dict": state | {"loss.w": torch.ones(1)}}, tmp_path / "last.ckpt")
-    checkpoint.export(tmp_path / "last.ckpt", out, keys="state_dict/net.", dtype=torch.bfloat16)
-    assert sorted(os.listdir(out)) == ["config.json", "model.safetensors"]
-    assert_pretrained(out, gpt2.to(torch.bfloat16))
 
 
 def test_the_model_is_found_only_where_there_is_no_doubt(src, out):

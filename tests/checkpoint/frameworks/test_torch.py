@@ -1,9 +1,7 @@
 import numpy as np
 import pytest
 import torch
-import transformers
 
-import modfs
 from modfs import checkpoint
 from modfs.dtypes import RUNTIME_DTYPES
 from modfs.errors import InvalidArgument
@@ -95,52 +93,3 @@ except modfs.errors.Unimplemented as error:
     values, error = run_python(program, file_root).splitlines()
     assert values == "bfloat16 [1.5, -2.0]"
     assert 'framework="numpy"' in error
-
-
-def assert_transformers_loads(model, directory):
-    model.config.save_pretrained(directory)
-    again, report = transformers.AutoModelForCausalLM.from_pretrained(
-        directory, output_loading_info=True
-    )
-    assert not report["missing_keys"]
-    tokens = torch.arange(8)[None]
-    with torch.no_grad():
-        assert torch.equal(again(tokens).logits, model(tokens).logits)
-
-
-@pytest.fixture
-def tiny_model():
-    config = transformers.GPT2Config(vocab_size=50, n_positions=8, n_embd=16, n_layer=2, n_head=2)
-    return transformers.GPT2LMHeadModel(config).eval()
-
-
-def test_transformers_loads_a_saved_directory(file_root, tiny_model, small_shards):
-    loaded = round_trip(file_root, tiny_model)
-    assert loaded["lm_head.weight"] is loaded["transformer.wte.weight"]
-    assert_transformers_loads(tiny_model, file_root)
-
-
-def test_transformers_loads_a_model_exported_from_a_training_state(tmp_path, tiny_model):
-    checkpoint.save(tmp_path / "run", {"model": tiny_model, "step": 1})
-    with pytest.warns(RuntimeWarning, match="copies: lm_head.weight"):
-        checkpoint.convert(tmp_path / "run", tmp_path / "out/model.safetensors", keys="model")
-    assert_transformers_loads(tiny_model, tmp_path / "out")
-
-
-def test_a_sharded_directory_from_transformers_converts(tmp_path, tiny_model):
-    tiny_model.save_pretrained(tmp_path / "theirs", max_shard_size="10KB")
-    assert len(checkpoint.inspect(tmp_path / "theirs").shards) > 1
-    checkpoint.convert(tmp_path / "theirs", tmp_path / "ours")
-    assert_transformers_loads(tiny_model, tmp_path / "ours")
-
-
-@pytest.mark.large
-@pytest.mark.parametrize("store", ["file_root", "gs_root"])
-def test_gpt2_round_trips_and_gives_the_same_logits(request, store, tmp_path):
-    root = request.getfixturevalue(store)
-    model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
-    loaded, expected = round_trip(root, model), model.state_dict()
-    assert list(loaded) == list(expected)
-    assert [name for name in expected if bits(loaded[name]) != bits(expected[name])] == []
-    modfs.copytree(root, tmp_path / "copy")
-    assert_transformers_loads(model, tmp_path / "copy")

@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel
 
 import modfs
 from examples import gpt2
@@ -7,8 +9,6 @@ from modfs import checkpoint
 
 
 def largest_difference(uri, reference, tokens):
-    import torch
-
     with torch.no_grad():
         expected = reference.eval()(torch.tensor([tokens])).logits[0].numpy()
     assert np.ptp(expected) > 1
@@ -16,8 +16,6 @@ def largest_difference(uri, reference, tokens):
 
 
 def test_small_model_gives_the_logits_of_transformers(gs_root):
-    from transformers import GPT2Config, GPT2LMHeadModel
-
     config = GPT2Config(vocab_size=50, n_embd=24, n_layer=2, n_head=3, initializer_range=0.3)
     reference = GPT2LMHeadModel(config)
     checkpoint.save(gs_root, reference)
@@ -27,8 +25,6 @@ def test_small_model_gives_the_logits_of_transformers(gs_root):
 
 @pytest.mark.large
 def test_gpt2_gives_the_logits_of_transformers():
-    from transformers import GPT2LMHeadModel
-
     directory = gpt2.download()
     tokens = [464, 3139, 286, 4881, 318, 6342, 11, 290, 262, 3139, 286]
     difference = largest_difference(directory, GPT2LMHeadModel.from_pretrained(directory), tokens)

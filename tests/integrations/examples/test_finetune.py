@@ -74,7 +74,7 @@ def test_a_run_killed_and_restarted_ends_bit_for_bit_the_same(
     request, model, gs_root, run_python, monkeypatch
 ):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    checkout = pathlib.Path(__file__).parents[2]
+    checkout = pathlib.Path(__file__).parents[3]
     lines = run_python(DRIVER, gs_root, request.getfixturevalue(model), cwd=checkout).splitlines()
 
     exits = [int(line.split()[1]) for line in lines if line.startswith("exit ")]
