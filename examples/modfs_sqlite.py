@@ -27,7 +27,7 @@ CREATE TABLE IF NOT EXISTS chunks (
 """
 ERRORS: dict[int, type[errors.Error]] = {
     sqlite3.SQLITE_BUSY: errors.Unavailable,
-    sqlite3.SQLITE_CANTOPEN: errors.NotFound,
+    sqlite3.SQLITE_CANTOPEN: errors.Unavailable,  # Not absence: descriptors may have run out.
     sqlite3.SQLITE_CORRUPT: errors.DataLoss,
     sqlite3.SQLITE_FULL: errors.ResourceExhausted,
     sqlite3.SQLITE_NOTADB: errors.DataLoss,
@@ -56,6 +56,8 @@ class SQLiteFileSystem(ObjectStore):
     def __init__(self, scheme: str, authority: str, options: Options) -> None:
         super().__init__(scheme, authority, options)
         self._file = os.path.realpath(os.path.join(options.directory, f"{authority}.sqlite"))
+        if not os.path.isdir(os.path.dirname(self._file)):
+            raise errors.NotFound(f"{self._file}: its directory does not exist")
         self._lock = threading.Lock()
         with self._alone():
             self._db = sqlite3.connect(self._file, timeout=60, check_same_thread=False)

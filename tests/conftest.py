@@ -10,6 +10,17 @@ import modfs
 from modfs.files.mounts import mounts
 from modfs.registry import options, plugins
 from modfs_gcs.server import Server
+from tests.conformance.heavy import HEAVY_AREAS
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Leave a `Suite`'s heavy areas to `make test-large`, unless it says `runs_heavy_areas`."""
+    for item in items:
+        is_check = getattr(item, "originalname", "") == "test_conforms"
+        is_heavy = is_check and item.callspec.params["check"].area in HEAVY_AREAS
+        if is_heavy and not getattr(item.cls, "runs_heavy_areas", False):
+            item.add_marker(pytest.mark.large)
 
 
 @pytest.fixture(scope="session", autouse=True)

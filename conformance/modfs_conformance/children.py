@@ -5,32 +5,36 @@ from __future__ import annotations
 import os
 import pickle
 import signal
+import tempfile
 import traceback
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
-from multiprocessing import get_context
+from functools import cache, partial
+from multiprocessing import forkserver, get_context, util
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NoReturn
 
 from modfs.files.travel import Setup
 
 _SECONDS_TO_EXIT = 1.0
+_IMPORTED_ONCE = [__name__, "modfs.checkpoint", "numpy.random", "numpy.testing", "pytest"]
+_socket_directory: Path | None = None
 
 
 class Child(AbstractContextManager["Child"]):
     """Calls a function in another process. Leaving the block kills it.
 
-    That is a fresh interpreter, which needs a module-level function, or with `fork` a copy of this
-    process.
+    That is an interpreter that has never used a plugin, and needs a module-level function. With
+    `fork`, it is a copy of this process.
     """
 
     def __init__(self, function: Callable[..., Any], *args: Any, fork: bool = False) -> None:
         call = partial(function, *args)
         if not fork:  # It is unpickled only once the plugins are loaded.
             call = partial(_set_up_and_call, Setup.capture(), pickle.dumps(call))
-        context = get_context("fork") if fork else get_context("spawn")
+        context: Any = get_context("fork" if fork else _start_method(_socket_directory))
         self._results, sender = context.Pipe(duplex=False)
         self._process = context.Process(target=_run, args=(sender, call))
         self._is_fork = fork
@@ -70,6 +74,32 @@ def die() -> NoReturn:
     """End this process as `kill -9` does."""
     os.kill(os.getpid(), signal.SIGKILL)
     raise AssertionError("SIGKILL did not end the process")
+
+
+def start_quickly(directory: Path) -> None:
+    """Have later children come from one fork server, which keeps its socket in `directory`.
+
+    They then share its imports, which take longer than most checks, and its environment.
+    """
+    global _socket_directory
+    _socket_directory = directory
+
+
+@cache
+def _start_method(socket_directory: Path | None) -> str:
+    if socket_directory is None:
+        return "spawn"
+    usual, tempfile.tempdir = tempfile.tempdir, str(socket_directory)
+    try:
+        util.get_temp_dir()  # It is made once, and a killed process would leave it behind.
+    finally:
+        tempfile.tempdir = usual
+    forkserver.set_forkserver_preload(_IMPORTED_ONCE)
+    try:
+        forkserver.ensure_running()
+    except OSError:  # The path is too long for a socket.
+        return "spawn"
+    return "forkserver"
 
 
 def _set_up_and_call(setup: Setup, call: bytes) -> Any:

@@ -43,6 +43,9 @@ class DeviceTarget:
             return f"conforms, but has no kernel for {', '.join(sorted(self._declined))}"
         return "conforms, with a kernel for every op"
 
+    def scope(self, report: Report, complete: bool) -> None:
+        """The verdict says all that there is to say."""
+
     @pytest.fixture
     def device(self) -> Iterator[rt.Device]:
         device = self._find()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from modfs import Capability
 
 NONE = Capability(0)
+LARGE = "large"
 
 
 class Check(NamedTuple):
@@ -21,18 +23,24 @@ class Check(NamedTuple):
     lacks: tuple[Capability, ...] = ()
     safety: bool = False
     """Whether the safety of checkpoints rests on it."""
+    aid: str = ""
+    """What the run must have been given: `LARGE`, or the name of a probe."""
+    patience: int = 1
+    """How many times the timeout it may take."""
 
     @property
     def id(self) -> str:
         return f"{self.area}::{self.name}"
 
-    def obstacle(self, declared: Capability) -> str | None:
-        """Say why this does not apply to a store with these capabilities, unless it does."""
+    def obstacle(self, declared: Capability, aids: frozenset[str]) -> str | None:
+        """Say why this does not apply, given a store's capabilities and a run's aids, if so."""
         if missing := self.needs & ~declared:
             return f"needs {' and '.join(names(missing))}"
         for capability in self.lacks:
             if capability in declared:
                 return f"needs a store without {' and '.join(names(capability))}"
+        if self.aid and self.aid not in aids:
+            return "needs --large" if self.aid == LARGE else f"needs the {self.aid} probe"
         return None
 
 
@@ -42,11 +50,30 @@ class Outcome(enum.StrEnum):
     NOT_APPLICABLE = "not applicable"
 
 
+class Findings(NamedTuple):
+    """What a check found out, apart from whether it passed."""
+
+    largest_file: int = 0
+    largest_listing: int = 0
+    caveats: tuple[str, ...] = ()
+    """What users should know of the store, though it breaks no rule."""
+
+
+class Scope(NamedTuple):
+    """What a verdict covers. The JSON report has these fields."""
+
+    largest_file: int
+    largest_listing: int
+    caveats: list[str]
+    not_tested: list[str]
+
+
 class Result(NamedTuple):
     check: Check
     outcome: Outcome
     detail: str = ""
     seconds: float = 0.0
+    findings: Findings = Findings()
 
 
 @dataclass
@@ -62,6 +89,10 @@ class Report:
     verdict: str = ""
     subject: str = "Checkpoints"
     """What the verdict is on."""
+    aids: frozenset[str] = frozenset()
+    """What the run was given, as `Check.aid` names it."""
+    untested_by_probes: Sequence[str] = ()
+    scope: Scope | None = None
 
     def having(self, outcome: Outcome) -> list[Result]:
         return [result for result in self.results if result.outcome is outcome]

@@ -18,7 +18,8 @@ from modfs import Capability
 from modfs import uri as uris
 from modfs.errors import FailedPrecondition, NotADirectory
 from modfs.registry import options
-from modfs_conformance.results import Outcome, Report, counted
+from modfs_conformance.results import Outcome, Report, Scope, counted
+from modfs_conformance.scope import scope_of
 
 CHECKS = "modfs_conformance.checks.stores"
 
@@ -85,7 +86,13 @@ class StoreTarget:
                 return shortfall
         if failed:
             return f"not proven: {counted(len(failed), 'other check')} failed"
-        return "safe: an interrupted save leaves the old state or the new, whole"
+        safe = "safe: an interrupted save leaves the old state or the new, whole"
+        if "power_cut" not in report.aids:
+            return f"{safe}; power loss was not tested"
+        return f"{safe}, and a finished one outlasts the probe's power cut"
+
+    def scope(self, report: Report, complete: bool) -> Scope:
+        return scope_of(report, complete)
 
     @pytest.fixture
     def root(self) -> Iterator[str]:

@@ -8,6 +8,8 @@ from typing import ClassVar
 
 import pytest
 
+from modfs_conformance.probes.bundled import probes_for
+from modfs_conformance.probes.interface import Probes
 from modfs_conformance.results import Check, Outcome, Result
 from modfs_conformance.running.runner import Harness
 from modfs_conformance.running.worker import list_checks
@@ -21,15 +23,20 @@ class Suite:
 
     The checks run in a worker process, which has the plugins, options and environment that this
     one has once `root_uri` is set up. They work in a fresh directory below that root, which is
-    deleted afterwards. A check that does not apply to the store's capabilities is skipped.
+    deleted afterwards. A check that does not apply is skipped, with its reason.
 
     Attributes:
         seed: Chooses the random call sequences.
-        timeout: The seconds after which a check has hung, and fails.
+        timeout: The seconds after which a check has hung, and fails. Heavy checks get a multiple.
+        large: Also try files of over 4 GiB, and listings of over 10,000 entries.
+        probes: How to break, restart and measure the store. If they need a fixture, such as your
+            server, have `root_uri` set this.
     """
 
     seed: ClassVar[int] = 0
     timeout: ClassVar[float] = 60
+    large: ClassVar[bool] = False
+    probes: ClassVar[Probes | None] = None
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -44,7 +51,11 @@ class Suite:
     @classmethod
     def modfs_harness(cls, root_uri: str) -> Iterator[Harness]:
         """Start the worker for `root_uri`. Fail if that root cannot be prepared or cleaned up."""
-        with Harness(StoreTarget(root_uri, cls.seed), cls.timeout) as harness:
+        if not isinstance(cls.probes, Probes | None):
+            pytest.fail(f"probes is {cls.probes!r}, not a Probes object", pytrace=False)
+        target = StoreTarget(root_uri, cls.seed)
+        probes = cls.probes or probes_for(target.scheme)
+        with Harness(target, cls.timeout, large=cls.large, probes=probes) as harness:
             _raise_for(harness.prepare())
             yield harness
             _raise_for(harness.clean_up())

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from tests.conformance.heavy import LIGHT
+
 
 def test_new_plugin_installs_and_passes_its_own_test(run_modfs, tmp_path):
     assert run_modfs("new-plugin", "my-store", cwd=tmp_path).returncode == 0
@@ -16,7 +18,10 @@ def test_new_plugin_installs_and_passes_its_own_test(run_modfs, tmp_path):
     listed = run_modfs("plugins", env=environment).stdout
     assert "my-store://  modfs_my_store (from modfs-my-store)\n    ABI 1: WRITE" in listed
     tests = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q"], cwd=project, capture_output=True, text=True
+        [sys.executable, "-m", "pytest", "-q", "-k", LIGHT],
+        cwd=project,
+        capture_output=True,
+        text=True,
     )
     assert tests.returncode == 0, tests.stdout
 

@@ -4,6 +4,8 @@ from modfs_conformance import Suite
 
 
 class TestBarePath(Suite):
+    runs_heavy_areas = True
+
     @pytest.fixture(scope="class")
     @classmethod
     def root_uri(cls, tmp_path_factory):

@@ -17,6 +17,7 @@ def as_json(reports: Sequence[Report]) -> str:
             "scheme": report.scheme,
             "capabilities": names(report.capabilities),
             report.subject.lower(): report.verdict,
+            **(report.scope._asdict() if report.scope else {}),
             "checks": [
                 {
                     "id": check.id,
@@ -27,7 +28,7 @@ def as_json(reports: Sequence[Report]) -> str:
                     "detail": detail,
                     "seconds": round(seconds, 3),
                 }
-                for check, outcome, detail, seconds in report.results
+                for check, outcome, detail, seconds, _ in report.results
             ],
         }
         for report in reports
@@ -50,7 +51,10 @@ def as_junit_xml(reports: Sequence[Report]) -> str:
         )
         properties = _add(suite, "properties")
         _add(properties, "property", name=report.subject.lower(), value=report.verdict)
-        for check, outcome, detail, seconds in report.results:
+        for name, value in report.scope._asdict().items() if report.scope else ():
+            for one in value if isinstance(value, list) else [value]:
+                _add(properties, "property", name=name, value=one)
+        for check, outcome, detail, seconds, _ in report.results:
             group = f"{report.label}.{check.area}"
             case = _add(suite, "testcase", classname=group, name=check.name, time=round(seconds, 3))
             if outcome is Outcome.FAILED:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -12,18 +13,21 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from modfs import Capability
 from modfs.cli.common import printable
 from modfs_conformance.results import Check, Outcome, Report, Result, counted, names
 
 _WIDTH_WHEN_PIPED = 120
 _OTHER_CASES_SHOWN = 8
+_SECONDS_BETWEEN_LINES = 10
 
 
 @contextlib.contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[Check, int, int], None]]:
-    """Yield a callback that shows the running check, on a terminal only."""
+    """Yield a callback that shows the running check: as a bar on a terminal, and else as lines."""
     console = Console(stderr=True)
+    if not console.is_terminal:
+        yield _ProgressLines(label, console)
+        return
     with progress.Progress(
         progress.TextColumn(label, markup=False),
         progress.BarColumn(20),
@@ -32,12 +36,25 @@ def progress_bar(label: str) -> Iterator[Callable[[Check, int, int], None]]:
         progress.TextColumn("{task.description}", markup=False),
         console=console,
         transient=True,
-        disable=not console.is_terminal,
     ) as bar:
         task = bar.add_task("", total=None)
         yield lambda check, done, total: bar.update(
             task, description=check.area, completed=done, total=total
         )
+
+
+class _ProgressLines:
+    """Writes a line as each area starts, and whenever it has long been silent."""
+
+    def __init__(self, label: str, console: Console) -> None:
+        self._label, self._console = label, console
+        self._area, self._due = "", 0.0
+
+    def __call__(self, check: Check, done: int, total: int) -> None:
+        if check.area != self._area or time.monotonic() >= self._due:
+            line = f"{self._label} {done}/{total} {check.id}"
+            self._console.out(printable(line), highlight=False)
+            self._area, self._due = check.area, time.monotonic() + _SECONDS_BETWEEN_LINES
 
 
 def show(reports: Sequence[Report], seed: int, seconds: float) -> None:
@@ -99,16 +116,22 @@ def _show_verdict(console: Console, report: Report) -> None:
     facts = Table.grid(padding=(0, 2))
     if report.capabilities:
         facts.add_row("Declares", ", ".join(names(report.capabilities)))
-    if unrun := [result.check for result in report.having(Outcome.NOT_APPLICABLE)]:
-        facts.add_row("Not applicable", _reasons(unrun, report.capabilities))
+    if unrun := report.having(Outcome.NOT_APPLICABLE):
+        facts.add_row("Not applicable", _reasons(unrun))
+    if scope := report.scope:
+        file, listing = f"{scope.largest_file:,} bytes", f"{scope.largest_listing:,} entries"
+        facts.add_row("Largest tried", f"a file of {file}, and a listing of {listing}")
+        if scope.caveats:
+            facts.add_row("Caveats", "\n".join(scope.caveats))
+        facts.add_row("Not tested", "\n".join(scope.not_tested))
     style = "green" if report.verdict.startswith(("safe", "conforms")) else "yellow"
     facts.add_row(report.subject, Text(report.verdict, style))
     console.print(Padding.indent(facts, 2))
 
 
-def _reasons(unrun: list[Check], declared: Capability) -> str:
+def _reasons(unrun: list[Result]) -> str:
     reasons = Counter(
-        check.obstacle(declared) if check.needs & ~declared else "only for stores that declare less"
-        for check in unrun
+        "only for stores that declare less" if "without" in result.detail else result.detail
+        for result in unrun
     )
     return "\n".join(f"{counted(n, 'check')}: {reason}" for reason, n in reasons.most_common())

@@ -20,6 +20,7 @@ from modfs_conformance.running.explain import brief
 _WRITER_METHODS = "write", "tell", "flush", "sync", "abort", "close", "__exit__"
 _READER_METHODS = "read", "read1", "readinto", "readline", "seek", "tell"
 _CALLS_SHOWN = 15
+_write = os.write  # Some checks make `os.write` fail.
 
 
 class _Reader(io.BufferedReader):
@@ -77,7 +78,7 @@ class Journal:
         return record
 
     def _write(self, key: str, text: str) -> None:
-        os.write(self._descriptor, f"{key}\t{text}\n".encode(errors="backslashreplace"))
+        _write(self._descriptor, f"{key}\t{text}\n".encode(errors="backslashreplace"))
 
 
 def last_calls(path: Path) -> list[str]:

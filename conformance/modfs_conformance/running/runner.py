@@ -11,7 +11,18 @@ from typing import NamedTuple, Protocol
 
 from modfs import Capability
 from modfs.errors import InvalidArgument
-from modfs_conformance.results import NONE, Check, Outcome, Report, Result, names
+from modfs_conformance.probes.interface import Probes, supplied_by
+from modfs_conformance.results import (
+    LARGE,
+    NONE,
+    Check,
+    Findings,
+    Outcome,
+    Report,
+    Result,
+    Scope,
+    names,
+)
 from modfs_conformance.running.session import Workload
 from modfs_conformance.running.worker import Worker
 
@@ -35,6 +46,7 @@ class ConformanceTarget(Protocol):
     def prepare(self) -> Capability: ...
     def clean_up(self) -> None: ...
     def verdict(self, report: Report, complete: bool) -> str: ...
+    def scope(self, report: Report, complete: bool) -> Scope | None: ...
 
 
 class RunOptions(NamedTuple):
@@ -42,17 +54,28 @@ class RunOptions(NamedTuple):
     keyword: str = ""
     required: Capability = NONE
     stop_at_failure: bool = False
+    large: bool = False
+    probes: Probes | None = None
 
 
 class Harness(AbstractContextManager["Harness"]):
     """A target and the worker that tests it. Leaving the block cleans up, whatever the reason."""
 
-    def __init__(self, target: ConformanceTarget, timeout: float, keyword: str = "") -> None:
+    def __init__(
+        self,
+        target: ConformanceTarget,
+        timeout: float,
+        keyword: str = "",
+        *,
+        large: bool = False,
+        probes: Probes | None = None,
+    ) -> None:
         self._target = target
         self._timeout = timeout
-        self._worker = Worker(Workload(target.checks, keyword, target))
+        self._worker = Worker(Workload(target.checks, keyword, target), probes)
         self._dirty = False
         self.capabilities = NONE
+        self.aids = supplied_by(probes) | ({LARGE} if large else set())
 
     def checks(self) -> list[Check]:
         return self._worker.checks()
@@ -68,14 +91,15 @@ class Harness(AbstractContextManager["Harness"]):
         return None
 
     def run(self, check: Check) -> Result:
-        if obstacle := check.obstacle(self.capabilities):
+        if obstacle := check.obstacle(self.capabilities, self.aids):
             return Result(check, Outcome.NOT_APPLICABLE, obstacle)
         self._worker.start()
         started = time.monotonic()
-        failure = self._worker.ask(check, self._timeout).failure
+        findings, failure = self._worker.ask(check, self._timeout * check.patience)
         seconds = time.monotonic() - started
         detail = re.sub(rf"{re.escape(self._target.workspace)}/\w+", "ROOT", failure.rstrip())
-        return Result(check, Outcome.FAILED if failure else Outcome.PASSED, detail, seconds)
+        outcome = Outcome.FAILED if failure else Outcome.PASSED
+        return Result(check, outcome, detail, seconds, findings or Findings())
 
     def clean_up(self) -> Result | None:
         """Delete what the checks made, and return the failure if that cannot be done."""
@@ -92,7 +116,8 @@ class Harness(AbstractContextManager["Harness"]):
 
     @property
     def _housekeeping_timeout(self) -> float:
-        return max(self._timeout, _LEAST_SECONDS_FOR_HOUSEKEEPING)
+        seconds = max(self._timeout, _LEAST_SECONDS_FOR_HOUSEKEEPING)
+        return seconds * 10 if LARGE in self.aids else seconds
 
     @property
     def _left_behind(self) -> str:
@@ -105,7 +130,9 @@ def examine(
     """Run the checks on a target. `progress` is told of each, its place, and their number."""
     report = Report(target.uri, target.scheme, target.label, subject=target.subject)
     complete = not settings.keyword
-    with Harness(target, settings.timeout, settings.keyword) as harness:
+    with Harness(
+        target, settings.timeout, settings.keyword, large=settings.large, probes=settings.probes
+    ) as harness:
         checks = harness.checks()
         if not checks:
             raise InvalidArgument(f"-k {settings.keyword!r} matches no area and no check")
@@ -113,7 +140,8 @@ def examine(
             report.results.append(failure)
             report.verdict = "not judged: the root could not be tested"
             return report
-        report.capabilities = harness.capabilities
+        report.capabilities, report.aids = harness.capabilities, harness.aids
+        report.untested_by_probes = settings.probes.untested if settings.probes else ()
         report.results += [_check_declared(one, report.capabilities) for one in settings.required]
         for place, check in enumerate(checks):
             if settings.stop_at_failure and report.having(Outcome.FAILED):
@@ -124,6 +152,7 @@ def examine(
         if failure := harness.clean_up():
             report.results.append(failure)
     report.verdict = target.verdict(report, complete)
+    report.scope = target.scope(report, complete)
     return report
 
 

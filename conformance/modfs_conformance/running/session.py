@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import importlib.util
 import inspect
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,13 +19,17 @@ import pytest
 
 from modfs import Capability
 from modfs.files.travel import Setup
-from modfs_conformance.results import NONE, Check
+from modfs_conformance import children
+from modfs_conformance.probes.interface import Probes
+from modfs_conformance.results import NONE, Check, Findings
 from modfs_conformance.running import explain
+from modfs_conformance.running.extent import Extent
 from modfs_conformance.running.journal import Journal
+from modfs_conformance.running.probing import HostedProbes, PackedProbes
 
 JOURNAL, OUTPUT = "journal", "output"
 DUMP_STACKS = signal.SIGUSR1
-_MARKERS = "modfs_needs", "modfs_lacks", "modfs_safety"
+_MARKERS = "modfs_needs", "modfs_lacks", "modfs_safety", "modfs_aid", "modfs_patience"
 _PHASES = {"setup": "The set-up failed.\n", "call": "", "teardown": "The clean-up failed.\n"}
 
 
@@ -37,6 +42,8 @@ class Workload(NamedTuple):
     """An expression that selects among the checks, as pytest's `-k` does."""
     fixtures: object = None
     """A pytest plugin that supplies the checks' arguments. It must pickle."""
+    probes: PackedProbes | None = None
+    """Those that run in the worker. Any others are asked for over its connection."""
 
 
 class Reply(NamedTuple):
@@ -59,6 +66,8 @@ def serve(connection: Connection, directory: Path, setup: Setup, workload: Workl
     os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = str(directory / "hypothesis")
 
     setup.apply()
+    children.start_quickly(directory)
+    probes = workload.probes.unpack() if workload.probes else HostedProbes(connection)
     journal = Journal(directory / JOURNAL)
     journal.install()
     spec = importlib.util.find_spec(workload.package)
@@ -71,7 +80,7 @@ def serve(connection: Connection, directory: Path, setup: Setup, workload: Workl
         *(f"--basetemp={directory / 'scratch'}", f"-k={workload.keyword}"),
         *map(str, sorted(areas.rglob("[!_]*.py"), key=lambda area: area.name)),
     ]
-    plugins = [_CheckRunner(connection, journal, workload.package), workload.fixtures]
+    plugins = [_CheckRunner(connection, journal, workload.package, probes), workload.fixtures]
     pytest.main(arguments, [plugin for plugin in plugins if plugin])
 
 
@@ -84,12 +93,27 @@ def _die_with_parent() -> None:
 class _CheckRunner:
     """The pytest plugin that hands the order of the run to the other end of a connection."""
 
-    def __init__(self, connection: Connection, journal: Journal, package: str) -> None:
+    def __init__(
+        self, connection: Connection, journal: Journal, package: str, probes: Probes
+    ) -> None:
         self._connection = connection
         self._journal = journal
         self._package = package
         self._pid = os.getpid()
+        self._probes = probes
         self._failures: list[str] = []
+        self._caveats: list[str] = []
+        self._extent = Extent()
+        self._extent.install()
+
+    @pytest.fixture
+    def probes(self) -> Probes:
+        return self._probes
+
+    @pytest.fixture
+    def caveat(self) -> Callable[[str], None]:
+        """Call this with what the report should say of the store, though it breaks no rule."""
+        return self._caveats.append
 
     def pytest_configure(self, config: pytest.Config) -> None:
         pytest.register_assert_rewrite(self._package)
@@ -107,19 +131,26 @@ class _CheckRunner:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = {_describe(item): item for item in session.items}
         self._connection.send(Reply(list(items), "\n".join(self._failures)))
+        gc.freeze()  # Checks collect garbage often, and pytest's own objects are most of the heap.
         while True:
             request = self._connection.recv()
             self._failures.clear()
             value = None
             if isinstance(request, Check):
-                item = items[request]
-                item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+                value = self._run(items[request])
             else:
                 try:
                     value = request()
                 except Exception as error:
                     self._failures.append(explain.failure(error))
             self._connection.send(Reply(value, "".join(self._failures)))
+
+    def _run(self, item: pytest.Item) -> Findings:
+        self._caveats.clear()
+        self._extent.reset()
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+        extent = self._extent
+        return Findings(extent.largest_file, extent.largest_listing, tuple(self._caveats))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None]:
@@ -154,4 +185,6 @@ def _describe(item: pytest.Item) -> Check:
         needs |= marker.args[0]
     lacks = tuple(marker.args[0] for marker in item.iter_markers("modfs_lacks"))
     safety = area == "checkpoints" or item.get_closest_marker("modfs_safety") is not None
-    return Check(area, item.name, rule, needs, lacks, safety)
+    aid = next((marker.args[0] for marker in item.iter_markers("modfs_aid")), "")
+    patience = next((marker.args[0] for marker in item.iter_markers("modfs_patience")), 1)
+    return Check(area, item.name, rule, needs, lacks, safety, aid, patience)

@@ -16,10 +16,12 @@ from pathlib import Path
 
 from modfs.errors import FailedPrecondition, InvalidArgument
 from modfs.files.travel import Setup
+from modfs_conformance.probes.interface import Probes
 from modfs_conformance.results import Check
 from modfs_conformance.running import session
 from modfs_conformance.running.explain import section
 from modfs_conformance.running.journal import last_calls
+from modfs_conformance.running.probing import PackedProbes, ProbeCall, ProbeHost
 from modfs_conformance.running.session import Reply, Workload
 
 _SECONDS_TO_START = 120
@@ -37,8 +39,11 @@ _IDLE_THREAD = re.compile(r"^Thread 0x.*\n(?!  File)", re.MULTILINE)
 class Worker(contextlib.AbstractContextManager["Worker"]):
     """Starts its process when first asked, and again after each one that it loses."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, probes: Probes | None = None) -> None:
+        if probes and probes.in_worker:
+            workload = workload._replace(probes=PackedProbes.of(probes))
         self._workload = workload
+        self._probe_host = ProbeHost(probes)
         self._temporary = tempfile.TemporaryDirectory(
             prefix="modfs-worker-", ignore_cleanup_errors=True
         )
@@ -98,8 +103,12 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             # A forked child may hold the pipe open, so its end is no sure sign of a death.
             while process.is_alive() and time.monotonic() < deadline:
                 if self._connection.poll(_POLL_SECONDS):
-                    reply: Reply = self._connection.recv()
-                    return reply
+                    message: Reply | ProbeCall = self._connection.recv()
+                    if isinstance(message, Reply):
+                        return message
+                    asked = time.monotonic()
+                    self._connection.send(self._probe_host.answer(message))
+                    deadline += time.monotonic() - asked  # A slow restart is not the plugin's hang.
         except (EOFError, ConnectionError):
             process.join(timeout)
         except BaseException:
@@ -124,6 +133,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             process.kill()  # It may not have had its own group yet.
             process.join()
             self._connection.close()
+        self._probe_host.end()
 
     def _clear_records(self) -> None:
         for name in session.JOURNAL, session.OUTPUT:

@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from modfs.abi import Capability, FileStat, RandomAccessFile
 from modfs_fsspec.bridge.filesystem import Bridge
 from modfs_fsspec.bridge.readers import RangeReader
+
+# The back end has no lock, and its listings fail if another thread adds or deletes a file.
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 class MemoryBridge(Bridge):
@@ -23,6 +37,11 @@ class MemoryBridge(Bridge):
         # Its exclusive mode looks and then writes, so two racers can both win.
         more = Capability.ATOMIC_REPLACE | Capability.PINNED_READ | Capability.FORK_SAFE
         return super().guarantees() | more
+
+    @contextmanager
+    def at(self, path: str) -> Iterator[str]:
+        with _lock, super().at(path) as name:
+            yield name
 
     def native(self, path: str) -> str:
         return (f"/{self.authority}".rstrip("/") + path).rstrip("/")

@@ -2,8 +2,10 @@
 
 import random
 import re
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -202,6 +204,17 @@ class Faults:
         rule = _Rule(fault, method and method.upper(), re.compile(match or ""), times, skip)
         with self._lock:
             self._rules.append(rule)
+
+    @contextmanager
+    def outage(self) -> Iterator[None]:
+        rule = _Rule(503, None, re.compile(""), times=sys.maxsize, skip=0)
+        with self._lock:
+            self._rules.insert(0, rule)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._rules.remove(rule)
 
     def __call__(self, request: Request) -> Response:
         fault = None

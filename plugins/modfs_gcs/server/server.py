@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Self
 
 from .access import Access
@@ -152,6 +153,14 @@ class Server:
             re.error: `match` is not a regex.
         """
         self._faults.inject(fault, method, match, times, skip)
+
+    def outage(self) -> AbstractContextManager[None]:
+        """Answer every request with 503, for the length of a `with` block."""
+        return self._faults.outage()
+
+    def usage(self) -> int:
+        """Return the bytes in the objects of all buckets. An unfinished upload is no object."""
+        return self._store.size()
 
     def close(self) -> None:
         """Stop listening and drop every connection. Closing again does nothing."""

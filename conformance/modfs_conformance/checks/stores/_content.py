@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import random
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 import modfs
 from modfs import Capability
+from modfs import uri as uris
 
 KIB = 1024
 MIB = 1024 * KIB
+GIB = 1024 * MIB
 UNBUFFERED = 128 * KIB
 """A write of this size reaches the plugin at once."""
+
+BIG = 81 * MIB + 13
+"""Past the usual limits on one transfer, and more than ten of the usual parts of an upload."""
 
 OLD, NEW = b"the old content", b"new"
 
@@ -24,12 +32,28 @@ def noise(size: int, seed: int = 0) -> bytes:
     return random.Random(seed).randbytes(size)
 
 
-def assert_same(seen: bytes, expected: bytes, what: str = "the file") -> None:
+def numbered(offset: int, size: int) -> bytes:
+    """Return a range of an endless file in which no aligned run of 8 bytes occurs twice."""
+    first, skipped = divmod(offset, 8)
+    words = np.arange(first + 1, first + 2 + (skipped + size) // 8, dtype=np.uint64)
+    words *= np.uint64(0x9E3779B97F4A7C15)  # An odd factor keeps them apart, and fills every byte.
+    return words.view(np.uint8)[skipped : skipped + size].tobytes()
+
+
+@functools.cache
+def big() -> bytes:
+    """Return the first `BIG` bytes of `numbered`."""
+    return numbered(0, BIG)
+
+
+def assert_same(seen: bytes | bytearray, expected: bytes, what: str = "the file") -> None:
     """Compare contents of any size, and say where they part."""
     __tracebackhide__ = True
     if seen != expected:
         common = min(len(seen), len(expected))
-        at = next((at for at in range(common) if seen[at] != expected[at]), common)
+        blocks = range(0, common, MIB)
+        start = next((at for at in blocks if seen[at : at + MIB] != expected[at : at + MIB]), 0)
+        at = next((at for at in range(start, common) if seen[at] != expected[at]), common)
         raise AssertionError(
             f"{what} differs from offset {at}\n"
             f"expected {len(expected):,} bytes, with {expected[at : at + 24]!r} there\n"
@@ -54,6 +78,16 @@ def refused(kind: type[modfs.Error], uri: str | None = None) -> Iterator[None]:
 
 def is_flat(uri: str) -> bool:
     return Capability.IMPLICIT_DIRECTORIES in modfs.capabilities(uri)
+
+
+def has(uri: str, capability: Capability) -> bool:
+    return capability in modfs.capabilities(uri)
+
+
+def reconnect(uri: str) -> None:
+    """Have the next call make a new instance of the filesystem, with no connection and no cache."""
+    scheme, authority, _ = uris.parse(uri)
+    modfs.configure(f"{scheme}://{authority}")
 
 
 def plant(root: str, *names: str) -> dict[str, bytes]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import sys
 import threading
 import time
@@ -69,6 +70,24 @@ def slow_motion(calls: int = 300) -> Iterator[None]:
 
     previous = sys.getprofile()
     sys.setprofile(pause)
+    try:
+        yield
+    finally:
+        sys.setprofile(previous)
+
+
+@contextmanager
+def jostled() -> Iterator[None]:
+    """Give way to other threads at random function calls: `slow_motion`, cheap enough to repeat."""
+    chance = random.Random().random
+
+    def give_way(frame: object, event: str, argument: object) -> None:
+        if event in ("call", "c_call") and chance() < odds:
+            time.sleep(0)
+
+    odds = 0.3 * chance() ** 3  # Some runs dawdle and most hurry, so that one overtakes another.
+    previous = sys.getprofile()
+    sys.setprofile(give_way)
     try:
         yield
     finally:

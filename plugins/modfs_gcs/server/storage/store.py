@@ -148,6 +148,11 @@ class Store:
         bucket = self._buckets.get(name)
         return bucket.settings if bucket else BucketSettings()
 
+    def size(self) -> int:
+        with self._lock:
+            items = [item for bucket in self._buckets.values() for item in bucket.objects.values()]
+        return sum(item.draft.content.size for item in items)
+
     def list_buckets(self, query: ListingQuery) -> Page[StoredBucket]:
         with self._lock:
             return select(sorted(self._buckets), self._buckets, query)

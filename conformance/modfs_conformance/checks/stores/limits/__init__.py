@@ -1,0 +1,1 @@
+"""Large files, long listings and long names."""

@@ -1,0 +1,1 @@
+"""A store in trouble: failing calls, power cuts, leaks and litter."""

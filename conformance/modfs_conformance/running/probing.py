@@ -1,0 +1,109 @@
+"""How a check, in the worker, reaches the probes, wherever they run."""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import pickle
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+from modfs.errors import InvalidArgument
+from modfs_conformance.probes.interface import Probes
+
+
+class ProbeCall(NamedTuple):
+    """A worker's request: a method of `Probes`, or `end` for the block that it last started."""
+
+    method: str
+    directory: str = ""
+
+
+class ProbeFailed(Exception):
+    """A probe raised. That is no fault of the plugin, but the check cannot pass."""
+
+
+class ProbeHost:
+    """Answers a worker's calls, in the process that started it."""
+
+    def __init__(self, probes: Probes | None) -> None:
+        self._probes = probes
+        self._block = ExitStack()
+
+    def answer(self, call: ProbeCall) -> object:
+        try:
+            if call.method == "end":
+                self.end()
+                return None
+            result = getattr(self._probes, call.method)(call.directory)
+            if call.method == "usage":
+                return int(result)
+            self._block.enter_context(result)
+        except Exception as error:
+            return ProbeFailed("".join(traceback.format_exception(error)))
+        return None
+
+    def end(self) -> None:
+        """End the open block, so that a worker that dies in an outage leaves none behind."""
+        self._block.close()
+
+
+class HostedProbes(Probes):
+    """The worker's stand-in for probes that a `ProbeHost` runs."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def outage(self, directory: str) -> AbstractContextManager[object]:
+        return self._block("outage", directory)
+
+    def power_cut(self, directory: str) -> AbstractContextManager[object]:
+        return self._block("power_cut", directory)
+
+    def usage(self, directory: str) -> int:
+        return int(self._ask(ProbeCall("usage", directory)))
+
+    @contextmanager
+    def _block(self, method: str, directory: str) -> Iterator[None]:
+        self._ask(ProbeCall(method, directory))
+        try:
+            yield
+        finally:
+            self._ask(ProbeCall("end"))
+
+    def _ask(self, call: ProbeCall) -> Any:
+        self._connection.send(call)
+        if isinstance(answer := self._connection.recv(), ProbeFailed):
+            raise answer
+        return answer
+
+
+class PackedProbes(NamedTuple):
+    """Probes on their way to the worker, which may be unable to import their module by name."""
+
+    module: str
+    file: str
+    pickled: bytes
+
+    @classmethod
+    def of(cls, probes: Probes) -> PackedProbes:
+        try:
+            return cls(type(probes).__module__, inspect.getfile(type(probes)), pickle.dumps(probes))
+        except Exception as error:
+            raise InvalidArgument(f"probes with in_worker set must pickle: {error}") from error
+
+    def unpack(self) -> Probes:
+        try:
+            importlib.import_module(self.module)
+        except ModuleNotFoundError:
+            spec = importlib.util.spec_from_file_location(self.module, self.file)
+            if spec is None or spec.loader is None:
+                raise
+            module = sys.modules[self.module] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+        probes: Probes = pickle.loads(self.pickled)
+        return probes
