@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
+import os
 import re
 import string
+import sys
 import warnings
 from importlib import resources
+from importlib.machinery import PathFinder
 from typing import Any
 
 import click
@@ -53,7 +55,7 @@ def new_plugin(scheme: str, directory: str | None) -> None:
         "package": "_".join(["modfs", *words]),
         "cls": "".join(map(str.capitalize, words)) + "FileSystem",
     }
-    if importlib.util.find_spec(names["package"]):
+    if _is_installed(names["package"]):
         raise AlreadyExists(f"a package named {names['package']} is installed; pick another scheme")
     directory = directory or names["project"]
     if modfs.exists(directory) and modfs.listdir(directory):
@@ -63,6 +65,18 @@ def new_plugin(scheme: str, directory: str | None) -> None:
         uri = uris.join(directory, string.Template(name).substitute(names))
         modfs.write_bytes(uri, string.Template(text).substitute(names).encode(), parents=True)
     click.echo(f"Wrote {printable(directory)}. In it, run: pip install -e '.[test]' && pytest")
+
+
+def _is_installed(package: str) -> bool:
+    """Whether a package can be imported from anywhere. `python -m` also finds what lies here."""
+    here = os.path.realpath(os.curdir)
+    path = [entry for entry in sys.path if os.path.realpath(entry) != here]
+    specs = (
+        finder.find_spec(package, path if finder is PathFinder else None)
+        for finder in sys.meta_path
+    )
+    # Any directory passes for a namespace package, which has no origin and shadows nothing.
+    return any(spec and spec.origin for spec in specs)
 
 
 @click.command(cls=Command)

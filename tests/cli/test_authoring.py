@@ -42,6 +42,15 @@ def test_new_plugin_refuses_and_writes_nothing(run_modfs, tmp_path, args, cause)
     assert os.listdir(tmp_path) == ["README.md"]
 
 
+@pytest.mark.parametrize("draft", ["modfs_acme.py", "modfs_acme/__init__.py", "modfs_acme/notes"])
+def test_new_plugin_takes_no_local_file_for_an_installed_package(run_modfs, tmp_path, draft):
+    (tmp_path / draft).parent.mkdir(exist_ok=True)
+    (tmp_path / draft).write_text("")
+    result = run_modfs("new-plugin", "acme", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "modfs-acme" / "modfs_acme" / "__init__.py").is_file()
+
+
 def test_plugins_gives_the_reason_for_each_that_failed(run_modfs, tmp_path):
     (tmp_path / "broken.py").write_text("import not_installed")
     (info := tmp_path / "acme-1.0.dist-info").mkdir()
