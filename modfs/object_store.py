@@ -56,7 +56,8 @@ class ObjectStore(FileSystem):
     def list_objects(self, prefix: str, shallow: bool) -> Iterable[Entry]:
         """List the objects whose keys start with `prefix`, each named by its whole key.
 
-        Fetch pages lazily: callers may stop early.
+        Any order will do. Markers are listed too: the final slash of a name is what tells a
+        directory, and `is_dir` is ignored. Fetch pages lazily, since callers may stop early.
 
         Args:
             prefix: Empty, or ending in a slash. If no key starts with it, the listing is empty.
@@ -74,7 +75,7 @@ class ObjectStore(FileSystem):
             key: The object's whole key.
             stat: What `head` said when the file was opened.
             offset: Where to start.
-            buffer: Flat, writable bytes. The range lies within `stat.size`.
+            buffer: Flat, writable bytes. It is clipped to end within `stat.size`, and not empty.
 
         Raises:
             Changed: That version is gone. `PINNED_READ` requires this.
