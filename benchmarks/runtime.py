@@ -36,7 +36,7 @@ def _small_op(bench: Bench) -> None:
     bench.compare(
         "Adding two 4x4 tensors",
         {"PyTorch": adding(torch.tensor), "NumPy": adding(np.array), "modfs": adding(rt.tensor)},
-        at_most={"PyTorch": 3},
+        at_most={"PyTorch": 1.5},
         calls=CALLS,
     )
 

@@ -9,6 +9,7 @@ from modfs.runtime.devices.base import Device
 from modfs.runtime.devices.plugins import load_device_plugin
 from modfs.runtime.dlpack import from_dlpack, wrap
 from modfs.runtime.execution.context import Context, device
+from modfs.runtime.generator import Generator
 from modfs.runtime.gradients.check import check_gradient
 from modfs.runtime.gradients.tape import Tape
 from modfs.runtime.graphs.functions import Function
@@ -87,6 +88,7 @@ __all__ = [
     "Device",
     "Example",
     "Function",
+    "Generator",
     "Graph",
     "Node",
     "Op",

@@ -8,41 +8,113 @@ from typing import Any
 import numpy as np
 
 from modfs.errors import InvalidArgument
-from modfs.runtime.devices.base import CPU, Device, cpu
+from modfs.runtime.devices.base import CPU, cpu, quietly
 from modfs.runtime.execution import policy
-from modfs.runtime.execution.buffers import Buffer, UnplacedBuffer, compute
+from modfs.runtime.execution.buffers import Buffer, UnplacedBuffer, compute, fill, raise_for_kernel
 from modfs.runtime.execution.context import scopes
 from modfs.runtime.execution.pending import PendingOp
 from modfs.runtime.op import OPS, Op
-from modfs.runtime.specs import DType, Spec, is_floating
-from modfs.runtime.tensors import Tensor, Variable, tensor_on, unplaced
+from modfs.runtime.operands import (
+    DEFAULT_DTYPES,
+    is_out_of_range,
+    overflows,
+    own_dtype,
+    stacked,
+    values_in,
+    weak_dtype,
+)
+from modfs.runtime.ops.elementwise import cast
+from modfs.runtime.specs import DType, Spec
+from modfs.runtime.tensors import Tensor, Variable, as_operand, tensor_on
 from modfs.runtime.values import Value
+
+_ndarray, _new = np.ndarray, object.__new__
 
 
 def apply(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
-    """Run an op, or add it to the graph that is being built."""
-    buffers, specs = [], []
-    for value in inputs:
-        if type(value) is not Tensor or value._moved:
-            return _apply_in_full(op, as_values(op, inputs), attrs)
-        buffers.append(value._buffer)
-        specs.append(value.spec)
+    """Run an op, or add it to the graph that is being built.
+
+    It hands on all but the commonest case: one or two computed tensors on one CPU, outside every
+    scope. There a small op costs what these lines do, so they have no loop and make few calls.
+    """
+    count = len(inputs)
+    if count == 2:
+        x, y = inputs
+    elif count == 1:
+        x = y = inputs[0]
+    else:
+        return _apply_to_operands(op, inputs, attrs)
+    if type(x) is not Tensor or type(y) is not Tensor:
+        return _apply_to_operands(op, inputs, attrs)
+    first, second = x._buffer, y._buffer
+    a, b, device = first.data, second.data, first.device
     now = scopes.__dict__  # Each look at a thread-local has to find the thread.
-    is_scoped = now["graph"] is not None or now["tapes"] or now["device"] or now["partitioner"]
-    if is_scoped or op.expand or op.variable or op.constants or not buffers:
-        return _apply_in_full(op, inputs, attrs)
-    first = buffers[0]
     if (
-        type(first.device) is not CPU
-        or type(first) is UnplacedBuffer
-        or not now["context"]._is_plain
+        (now["graph"] is not None or now["tapes"] or now["device"] or now["partitioner"])
+        or (op.expand or op.variable or op.constants or not now["context"]._is_plain)
+        or (type(device) is not CPU or second.device is not device)
+        or (a is None or b is None or x._moved or y._moved)
     ):
-        return _execute(op, inputs, attrs, None)
-    # The commonest case, in which a small op's cost is that of these lines.
-    spec = op.infer(tuple(specs), attrs)
-    result = Buffer(first.device, spec if spec.value is None else Spec(*spec[:2]))
-    compute(op, buffers, attrs, result, False)
-    return Tensor(result)
+        return _apply_in_full(op, inputs, attrs)
+
+    specs = (x.spec, y.spec) if count == 2 else (x.spec,)
+    spec = (not attrs and op._specs.get(specs)) or op.infer(specs, attrs)
+    dtype, shape, known = spec
+    kernel: Any = op.kernel
+    try:
+        if attrs:
+            data = quietly().run(kernel, np, *(a, b)[:count], **attrs)
+        elif count == 2:  # Unpacking arguments costs half as much as a small kernel does.
+            data = quietly().run(kernel, np, a, b)
+        else:
+            data = quietly().run(kernel, np, a)
+    except Exception as error:
+        raise_for_kernel(op, specs, attrs, error)
+    is_new = type(data) is _ndarray and data.base is None and data is not a and data is not b
+    if not (is_new and data.dtype is dtype and data.shape == shape and known is None):
+        result = Buffer(device, Spec(dtype, shape))
+        fill(op, (first, second)[:count], (a, b), attrs, result, np.asarray(data))
+        return Tensor(result)
+
+    # `Tensor(Buffer(device, spec, data, True))`, whose two calls would add a tenth to the cost.
+    result, handle = _new(Buffer), _new(Tensor)
+    result.device, result.data, result.owned = device, data, True
+    result.ready = result.failure = result.last_good = handle._key = None
+    result.spec = handle.spec = spec
+    handle._buffer, result.holds, handle._moved = result, 1, False
+    return handle
+
+
+def _apply_to_operands(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+    """Make values of an op's inputs, and apply it to those."""
+    like = _shared_dtype(inputs)
+    narrow = DEFAULT_DTYPES["f"] if like is None else like
+    if op.variable == "update" and overflows(inputs[-1], narrow):
+        raise InvalidArgument(f"{op.name}: {inputs[-1]!r:.60} is too large for {narrow}")
+    if op.kernel and not (op.variable or op.constants):
+        for item in inputs:
+            if not isinstance(item, Value) and is_out_of_range(item, narrow):
+                return _apply_widened(op, inputs, attrs, narrow)
+    values = as_values(op, inputs)
+    if 0 < len(values) <= 2 and type(values[0]) is type(values[-1]) is Tensor:
+        return apply(op, values, attrs)
+    return _apply_in_full(op, values, attrs)
+
+
+def _apply_widened(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any], narrow: DType) -> Any:
+    """Compute in a dtype that holds the Python numbers among the inputs, and round the result."""
+    wide: DType = np.dtype(np.complex128 if narrow.kind == "c" else np.float32)
+    if any(is_out_of_range(item, wide) for item in inputs):
+        wide = np.dtype(np.float64)
+    with np.errstate(all="ignore"):
+        values = as_values(op, inputs)
+    dtype = op.infer(tuple(value.spec for value in values), attrs).dtype
+    for position, (item, value) in enumerate(zip(inputs, values, strict=True)):
+        if value.dtype == narrow:
+            is_plain = not values_in(item)
+            values[position] = as_operand(item, wide, inputs) if is_plain else cast(value, wide)
+    result = _apply_in_full(op, values, attrs)
+    return result if result.dtype == dtype else cast(result, dtype)
 
 
 def _apply_in_full(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
@@ -82,13 +154,15 @@ def _execute(
     elif scopes.device:
         device = scopes.context._find(scopes.device)
     else:
-        device = policy.default_device(buffers)
+        device = policy.default_device(op, buffers)
     policy.check_inputs(op, buffers, attrs, device)
     if not device.supports(op):
-        device = policy.fallback(op, buffers, attrs, device)
-        if replaces:  # A variable keeps its device, so the result goes back there.
+        home, device = device, policy.fallback(op, buffers, attrs, device)
+        # A variable keeps its device, and replicas their number, so such a result goes back.
+        if replaces or home._replication > device._replication:
             on_host = _start(op, inputs, attrs, Buffer(device, Spec(*spec[:2])), None)
-            return _execute(OPS["Identity"], [on_host], {}, replaces)
+            with scopes.overridden(device=home.name):
+                return _execute(OPS["Identity"], [on_host], {}, replaces)
     result = Buffer(device, spec if spec.value is None else Spec(spec.dtype, spec.shape))
     if has_moved or scopes.context._queue or scopes.partitioner:
         return _start(op, inputs, attrs, result, replaces)
@@ -188,48 +262,38 @@ def _access(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Tensor:
 
 def as_values(op: Op, inputs: Sequence[Any]) -> list[Any]:
     """Read variables, and make tensors of arrays and of Python's numbers and lists."""
-    known = [value for value in inputs if isinstance(value, Value)]
-    dtypes = [value.dtype for value in known] or [v.dtype for v in inputs if hasattr(v, "dtype")]
-    like = next((dtype for dtype in dtypes if dtype.kind != "b"), None)
-    operands = len(inputs) - len(op.constants)
-    values = []
-    for position, value in enumerate(inputs):
-        if type(value) is Variable:
-            is_unread = op.expand or (op.variable and position == 0)
-            values.append(value if is_unread else value.read())
-        elif type(value) is Tensor or (isinstance(value, Value) and scopes.graph is not None):
-            values.append(value)
-        elif isinstance(value, Value):
-            raise InvalidArgument(f"{op.name}: {value!r} is used outside its graph's with block")
-        elif position >= operands:
-            is_empty = isinstance(value, list | tuple) and not value
-            values.append(tensor_on(cpu(0), value, np.int64 if is_empty else None))
+    values: list[Any] = []
+    for position, item in enumerate(inputs):
+        if type(item) is Tensor:
+            values.append(item)
+        elif type(item) is Variable:
+            if op.expand or (op.variable and position == 0):
+                values.append(item)
+            else:
+                is_followed = scopes.tapes or scopes.graph is not None
+                values.append(item.read() if is_followed else item._snapshot())
+        elif isinstance(item, Value):
+            if scopes.graph is None:
+                raise InvalidArgument(f"{op.name}: {item!r} is used outside its graph's with block")
+            values.append(item)
+        elif position < len(inputs) - len(op.constants):
+            values.append(as_operand(item, weak_dtype(item, _shared_dtype(inputs)), inputs))
+        elif values_in(item):
+            values.append(stacked(item))
         else:
-            values.append(
-                unplaced(tensor_on(_device_for_unplaced(known), value, weak_dtype(value, like)))
-            )
+            is_empty = isinstance(item, list | tuple) and not item
+            values.append(tensor_on(cpu(0), item, np.int64 if is_empty else None))
     return values
 
 
-def _device_for_unplaced(neighbours: Sequence[Value]) -> Device:
-    """Return the device for an operand that has none: where the op is going to run."""
-    if scopes.graph is not None:
-        return cpu(0)
-    first = neighbours[0] if neighbours else None
-    first = first._tensor if isinstance(first, Variable) else first
-    return scopes.chosen_device() or (first._buffer.device if isinstance(first, Tensor) else cpu(0))
-
-
-def weak_dtype(value: Any, like: DType | None) -> DType | None:
-    """Python's numbers take the other operands' dtype, unless that would change their kind."""
-    if like is None or hasattr(value, "dtype"):
-        return None
-    try:
-        kind = np.asarray(value).dtype.kind
-    except ValueError:
-        return None
-    fits = "iufc" if like.kind == "c" else "iuf" if is_floating(like) else "iu"
-    return like if kind in fits else None
+def _shared_dtype(inputs: Sequence[Any]) -> DType | None:
+    """Return the dtype that Python's numbers take: a value's, an array's, or a list's of values."""
+    for item in inputs:
+        if isinstance(item, Value) and item.spec.dtype.kind != "b":
+            return item.spec.dtype
+    arrays = [item.dtype for item in inputs if isinstance(getattr(item, "dtype", None), np.dtype)]
+    listed = [own_dtype(item) for item in inputs if values_in(item)]
+    return next((dtype for dtype in (*arrays, *listed) if dtype.kind != "b"), None)
 
 
 Op._apply = apply

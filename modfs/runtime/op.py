@@ -54,8 +54,7 @@ class Op:
         stops_gradient: A tape takes the result for a constant. Without this, asking for a gradient
             through an op that has none raises `Unimplemented`.
         transfers: The op is a way to ask for a copy to the device where it runs. No placement
-            policy refuses, warns of or diverts it, and in a graph its gradient goes back to its
-            input's device.
+            policy refuses, warns of or diverts it.
         shape_only: The result depends only on the dtypes and shapes of the inputs. Where it decides
             a shape, jit need not compile again for each new value of theirs.
         returns_input: The kernel returns its last input as it is, so a device may skip it.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -66,3 +67,7 @@ def as_dtype(dtype: Any) -> DType:
 def is_floating(dtype: DType) -> bool:
     """Whether `dtype` is a real floating-point type. NumPy's `kind` does not say so of bfloat16."""
     return dtype in _FLOATING
+
+
+limits: Callable[[DType], Any] = ml_dtypes.finfo
+"""NumPy's `finfo`, for bfloat16 and float8 too."""

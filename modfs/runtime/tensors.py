@@ -5,19 +5,28 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import numpy as np
 
+from modfs.caller import warn
 from modfs.errors import InvalidArgument
 from modfs.runtime.devices import capsules
 from modfs.runtime.devices.base import Device, cpu
 from modfs.runtime.execution.buffers import Buffer, UnplacedBuffer, given_up
 from modfs.runtime.execution.context import scopes
 from modfs.runtime.op import OPS
-from modfs.runtime.specs import Array, DType, Spec, as_dtype, is_floating
+from modfs.runtime.operands import (
+    DEFAULT_DTYPES,
+    as_array,
+    kind_of,
+    own_dtype,
+    stacked,
+    values_in,
+)
+from modfs.runtime.specs import Array, DType, Spec, as_dtype
 from modfs.runtime.values import Value
 
 
@@ -34,10 +43,31 @@ class EagerValue(Value):
                 whose components differ.
             Error: The failure of the asynchronous op that was to compute it.
         """
-        return self._snapshot().numpy()
+        self._warn_if_traced()
+        return self._snapshot()._contents()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        self._warn_if_watched("NumPy")
         return np.array(self.numpy(), dtype, copy=copy)
+
+    def _warn_if_watched(self, taker: str) -> None:
+        """Say that contents leave a tape, where the caller may not have meant to ask for them."""
+        if any(tape._watches([self]) for tape in scopes.tapes):
+            warn(
+                f"{taker} takes the contents of a {self.spec} that a tape watches, and no gradient "
+                "flows through them; use the runtime's ops, or rt.stop_gradient if that is meant",
+                UserWarning,
+            )
+
+    def _warn_if_traced(self) -> None:
+        # Only variables, and tensors that a tape has watched, have keys.
+        if self._key is not None and scopes.is_tracing():
+            warn(
+                f"the contents of a {type(self).__name__} of {self.spec} are read while a function "
+                "is traced, so its calls get a constant, with no update or gradient; use the "
+                "runtime's ops on it, or read it outside the function",
+                UserWarning,
+            )
 
     def _snapshot(self) -> Tensor:
         """Return a handle to the contents as they are now, which no tape or graph sees."""
@@ -66,6 +96,8 @@ class EagerValue(Value):
             BufferError: It cannot reach that device or stream, or `copy` is False and a copy is
                 needed.
         """
+        self._warn_if_watched("DLPack")
+        self._warn_if_traced()
         held = self._snapshot()
         device = held._buffer.device
         if dl_device is None or tuple(dl_device) == device.dlpack_device:
@@ -79,10 +111,19 @@ class EagerValue(Value):
         return bool(self.numpy())
 
     def __float__(self) -> float:
+        for tape in scopes.tapes:
+            tape._note_exit(self, "float() or a function of math")
         return float(self.numpy().item())
 
     def __int__(self) -> int:
         return int(self.numpy().item())
+
+    def __format__(self, format_spec: str) -> str:
+        if not format_spec:
+            return str(self)
+        if self.spec.shape:
+            raise TypeError(f"only a scalar takes the format {format_spec!r}, not {self.spec}")
+        return format(self.numpy().item(), format_spec)
 
     def __len__(self) -> int:
         if not self.spec.shape:
@@ -118,6 +159,7 @@ class Tensor(EagerValue):
         return f"<Tensor {self.spec} on {self.device}{contents}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self._warn_if_watched("copying or pickling")
         return tensor, (self.numpy(),)  # A copied handle would go uncounted.
 
     @property
@@ -125,7 +167,7 @@ class Tensor(EagerValue):
         """The full name of the device that holds it."""
         return self._buffer.device.name
 
-    def numpy(self) -> Array:
+    def _contents(self) -> Array:
         buffer = self._buffer
         view = buffer.device.get(buffer.share()).view()
         view.flags.writeable = False
@@ -147,27 +189,55 @@ class Tensor(EagerValue):
 def tensor(data: Any, dtype: Any = None) -> Tensor:
     """Return a tensor that holds a copy of `data`, on the chosen device or else on the CPU.
 
+    Tapes and graphs follow the tensors, variables and symbols in the data, as through any op. So in
+    a graph's block, the result may be a symbol.
+
     Args:
-        data: An array, a tensor, a number, or nested lists of numbers.
-        dtype: A name or a NumPy dtype. By default an array keeps its own, Python's floats become
-            float32, and its integers int64.
+        data: An array, a tensor, a variable, a number, or nested lists of them.
+        dtype: A name or a NumPy dtype. By default an array or a tensor keeps its own, Python's
+            floats become float32, and its integers int64.
 
     Raises:
         InvalidArgument: The data is ragged, is not numbers or does not fit the dtype, or the
             runtime lacks the dtype.
     """
-    return tensor_on(scopes.chosen_device() or cpu(0), data, dtype)
+    if not _is_followed(values_in(data)):
+        return tensor_on(scopes.chosen_device() or cpu(0), data, dtype)
+    wanted = None if dtype is None else as_dtype(dtype)
+    # Stacking is what makes the copy.
+    copy = stacked([data], wanted)[0] if isinstance(data, Value) else stacked(data, wanted)
+    placed: Tensor = copy.to(scopes.device or cpu(0).name)
+    return placed
+
+
+def _is_followed(values: list[Value]) -> bool:
+    """Whether a tape or a graph would lose something if the contents of some values were copied."""
+    if not values:
+        return False
+    if scopes.graph is not None and (scopes.is_tracing() or set(map(type, values)) != {Tensor}):
+        return True
+    return any(tape._watches(values) for tape in scopes.tapes)
 
 
 def tensor_on(device: Device, data: Any, dtype: Any = None) -> Tensor:
-    wanted = None if dtype is None else as_dtype(dtype)
-    try:
-        array = np.array(data, wanted, order="C")
-    except (OverflowError, TypeError, ValueError) as error:
-        raise InvalidArgument(f"cannot make a tensor of {data!r:.60}: {error}") from error
-    if wanted is None:
-        array = array.astype(_natural(array.dtype, hasattr(data, "dtype")), copy=False)
-    return adopt(array, device)
+    """Return a tensor of the contents that `data` has now, which no tape or graph follows."""
+    return adopt(_copied(data, None if dtype is None else as_dtype(dtype)), device)
+
+
+def _copied(data: Any, dtype: DType | None) -> Array:
+    if values_in(data):
+        with scopes.overridden(tapes=[], graph=None):
+            return as_array(_with_arrays(data), own_dtype(data) if dtype is None else dtype)
+    array = as_array(data, dtype)
+    if dtype is None:
+        return array.astype(_natural(array.dtype, hasattr(data, "dtype")), copy=False)
+    return array
+
+
+def _with_arrays(data: Any) -> Any:
+    if isinstance(data, Value):
+        return np.asarray(data)
+    return list(map(_with_arrays, data)) if isinstance(data, list | tuple) else data
 
 
 def adopt(array: Array, device: Device, *, owned: bool = True) -> Tensor:
@@ -175,17 +245,31 @@ def adopt(array: Array, device: Device, *, owned: bool = True) -> Tensor:
     return Tensor(Buffer(device, Spec(array.dtype, array.shape), device.put(array), owned))
 
 
-def unplaced(new: Tensor) -> Tensor:
-    """Mark a tensor just made of an argument as free to go wherever its ops run."""
-    made = new._buffer
-    return Tensor(UnplacedBuffer(made.device, made.spec, made.data, made.owned))
+def as_operand(data: Any, dtype: DType | None = None, neighbours: Sequence[Any] = ()) -> Any:
+    """Return a value for an array, a number or a list that was passed where a tensor could be.
+
+    A list that holds values is stacked. Anything else is free to go wherever its ops run, and
+    starts where that is likely to be: on the chosen device, or with the first of its `neighbours`.
+    """
+    if values_in(data):
+        return stacked(data, dtype)
+    device = scopes.chosen_device() or _first_device(neighbours if scopes.graph is None else ())
+    array = _copied(data, dtype)
+    return Tensor(UnplacedBuffer(device, Spec(array.dtype, array.shape), device.put(array), True))
+
+
+def _first_device(items: Sequence[Any]) -> Device:
+    for item in items:
+        if isinstance(item, Tensor):
+            return item._buffer.device
+        if isinstance(item, Variable):
+            return item._latest._buffer.device
+    return cpu(0)
 
 
 def _natural(dtype: DType, is_stated: bool) -> DType:
     dtype = as_dtype(dtype)
-    if is_stated or not (is_floating(dtype) or dtype.kind == "c"):
-        return dtype
-    return np.dtype(np.complex64 if dtype.kind == "c" else np.float32)
+    return dtype if is_stated or kind_of(dtype) in "bi" else DEFAULT_DTYPES[kind_of(dtype)]
 
 
 def move(value: Any) -> Any:
@@ -223,13 +307,25 @@ def maybe_move(value: Tensor) -> Tensor | None:
     return move(value) if buffer.holds == 1 and buffer.owned else None
 
 
+def _rebinding(operator: str, method: str, cure: str) -> Callable[[Variable, Any], Any]:
+    def operate(self: Variable, other: Any) -> Any:
+        warn(
+            f"`w {operator}= x` leaves the variable unchanged, and makes `w` the name of a new "
+            f"tensor; to change the variable, use w.{cure}, and otherwise write w = w {operator} x",
+            UserWarning,
+        )
+        return getattr(self, method)(other)
+
+    return operate
+
+
 class Variable(EagerValue):
     """A value that can be replaced. It keeps its dtype, its shape and its device.
 
     It lives on the chosen device, or else where `initial` is. Every tape watches a floating one.
 
     Args:
-        initial: Its first value: anything that `rt.tensor` takes.
+        initial: Its first value: anything that `rt.tensor` takes. No gradient flows back to it.
         dtype: As for `rt.tensor`.
         name: A label for its `repr` and its node in a graph. It need not be unique.
 
@@ -250,7 +346,10 @@ class Variable(EagerValue):
         elif isinstance(initial, Tensor | Variable) and chosen is None:
             self._latest = tensor_on(scopes.context._find(initial.device), initial, dtype)
         else:
-            self._latest = tensor(initial, dtype)
+            self._latest = tensor_on(chosen or cpu(0), initial, dtype)
+        for tape in scopes.tapes:
+            for value in values_in(initial):
+                tape._note_exit(value, "rt.Variable")
         self._key = object()
         self.spec = self._tensor.spec
         self.name = name
@@ -322,6 +421,15 @@ class Variable(EagerValue):
             InvalidArgument: Its dtype or shape is another, or the variable holds booleans.
         """
         return OPS["AssignSubVariable"](self, value)
+
+    __iadd__ = _rebinding("+", "__add__", "assign_add(x)")
+    __isub__ = _rebinding("-", "__sub__", "assign_sub(x)")
+    __imul__ = _rebinding("*", "__mul__", "assign(w * x)")
+    __itruediv__ = _rebinding("/", "__truediv__", "assign(w / x)")
+    __ipow__ = _rebinding("**", "__pow__", "assign(w ** x)")
+    __imatmul__ = _rebinding("@", "__matmul__", "assign(w @ x)")
+    __iand__ = _rebinding("&", "__and__", "assign(w & x)")
+    __ior__ = _rebinding("|", "__or__", "assign(w | x)")
 
 
 def _after_fork() -> None:

@@ -65,6 +65,8 @@ class Device(ABC):
     holds_arrays = False
     dlpack_device = capsules.HOST
     route_gradient: Callable[[Any, Any], Any] | None = None
+    _replication = (0, 1)
+    """How deep its components nest, and how many plain devices they come to."""
 
     @classmethod
     def discover(cls) -> Iterable[Device]:
@@ -191,6 +193,8 @@ class Device(ABC):
 # Entering a prepared context costs a tenth of what `np.errstate` does.
 _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")
+quietly = _QUIET.copy
+"""`quietly().run(kernel, ...)` runs a kernel so."""
 
 
 class CPU(Device):
@@ -209,10 +213,7 @@ class CPU(Device):
 
     def execute(self, op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Array:
         assert op.kernel is not None
-        if attrs or len(inputs) != 2:
-            return np.asarray(_QUIET.copy().run(op.kernel, np, *inputs, **attrs))
-        # Unpacking arguments costs half as much as a small kernel does.
-        return np.asarray(_QUIET.copy().run(op.kernel, np, inputs[0], inputs[1]))
+        return np.asarray(quietly().run(op.kernel, np, *inputs, **attrs))
 
 
 @functools.cache

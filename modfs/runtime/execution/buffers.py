@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from modfs.errors import Error, FailedPrecondition, Internal
 from modfs.runtime.devices.base import Device
@@ -71,15 +72,20 @@ class UnplacedBuffer(Buffer):
 def given_up(buffer: Buffer) -> Buffer:
     """Return what a tensor refers to once it has been moved."""
     empty = Buffer(buffer.device, buffer.spec)
-    empty.failure = Failure(FailedPrecondition(f"this {buffer.spec} was given up by rt.move"))
+    empty.failure = Failure(FailedPrecondition(_reason_for_giving_up(buffer.spec)))
     return empty
+
+
+@functools.lru_cache(1024)  # A function moves most of its values, and naming a dtype is slow.
+def _reason_for_giving_up(spec: Spec) -> str:
+    return f"this {spec} was given up by rt.move"
 
 
 def compute(
     op: Op, inputs: Sequence[Buffer], attrs: Mapping[str, Any], result: Buffer, reuse: bool
 ) -> None:
     """Run a kernel and fill `result`. With `reuse`, the caller has one hold for each input."""
-    device, spec = result.device, result.spec
+    device = result.device
     arrays = []
     for buffer in inputs:
         data = buffer.data
@@ -89,25 +95,47 @@ def compute(
     spare = _spare(inputs, result) if reuse and op.in_place and device.holds_arrays else None
     try:
         data = device.execute(op, arrays, {**attrs, "out": spare.data} if spare else attrs)
-    except Error:
-        raise
     except Exception as error:
-        raise op.refusal([b.spec for b in inputs], attrs, error, error_class(error)) from error
+        raise_for_kernel(op, [buffer.spec for buffer in inputs], attrs, error)
     if device.holds_arrays:
-        if data.shape != spec.shape or (data.dtype is not spec.dtype and data.dtype != spec.dtype):
-            reason = f"its kernel gave {Spec(data.dtype, data.shape)}, and its shape rule {spec}"
-            raise op.refusal([buffer.spec for buffer in inputs], attrs, reason, Internal)
-        owned = data.base is None
-        for array in arrays:
-            if array is data:
-                owned = False
-        if spare and data is spare.data:
-            owned = True
-        elif not owned:  # A view, so writing through either would change the other.
-            for buffer in inputs:
-                buffer.owned = False
-        result.owned = owned
-    result.data = data
+        fill(op, inputs, arrays, attrs, result, data, spare)
+    else:
+        result.data = data
+
+
+def raise_for_kernel(
+    op: Op, specs: Sequence[Spec], attrs: Mapping[str, Any], error: Exception
+) -> NoReturn:
+    """Raise what a kernel raised, as one of modfs's errors."""
+    if isinstance(error, Error):
+        raise error
+    raise op.refusal(specs, attrs, error, error_class(error)) from error
+
+
+def fill(
+    op: Op,
+    inputs: Sequence[Buffer],
+    arrays: Sequence[Any],
+    attrs: Mapping[str, Any],
+    result: Buffer,
+    data: Any,
+    spare: Buffer | None = None,
+) -> None:
+    """Check the array that a kernel made of `arrays`, and find out whether it shares memory."""
+    spec = result.spec
+    if data.shape != spec.shape or (data.dtype is not spec.dtype and data.dtype != spec.dtype):
+        reason = f"its kernel gave {Spec(data.dtype, data.shape)}, and its shape rule {spec}"
+        raise op.refusal([buffer.spec for buffer in inputs], attrs, reason, Internal)
+    owned = data.base is None
+    for array in arrays:
+        if array is data:
+            owned = False
+    if spare and data is spare.data:
+        owned = True
+    elif not owned:  # A view, so writing through either would change the other.
+        for buffer in inputs:
+            buffer.owned = False
+    result.owned, result.data = owned, data
 
 
 def _fetch(buffer: Buffer, device: Device) -> Any:

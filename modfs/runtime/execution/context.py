@@ -146,6 +146,9 @@ _DEFAULT = Context()
 class GraphBuilder(Protocol):
     """What takes the ops in a graph's `with` block."""
 
+    _is_trace: bool
+    """Its nodes are replayed in place of the Python that adds them."""
+
     def _add(self, op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
         """Add a node, and return what stands for its result."""
 
@@ -185,6 +188,9 @@ class Scopes(threading.local):
             return None
         return self.context._find(self.device)
 
+    def is_tracing(self) -> bool:
+        return self.graph is not None and self.graph._is_trace
+
     @contextmanager
     def overridden(self, **values: Any) -> Iterator[None]:
         """Give some of these attributes other values for the length of a block."""
@@ -207,7 +213,7 @@ def device(name: str | None) -> Iterator[None]:
 
     Args:
         name: Such as `/cpu:1` or `/job:worker/task:0/device:CPU:0`. With None, an op runs where its
-            first input is.
+            first input is, or on the parallel device that any input is on.
 
     Raises:
         InvalidArgument: That is not the name of a device.

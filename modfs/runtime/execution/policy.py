@@ -13,11 +13,20 @@ from modfs.runtime.execution.context import scopes
 from modfs.runtime.op import Op
 
 
-def default_device(inputs: Sequence[Buffer]) -> Device:
-    """Return where an op runs if nothing says: with the first input that was given a device."""
+def default_device(op: Op, inputs: Sequence[Buffer]) -> Device:
+    """Return where an op runs if nothing says: with the first input that was given a device.
+
+    An input with more replicas goes before that, or the order of operands would decide whether the
+    result has replicas, and with it the size of its gradients.
+    """
+    found = None
     for buffer in inputs:
-        if type(buffer) is not UnplacedBuffer:
-            return buffer.device
+        if type(buffer) is not UnplacedBuffer and (
+            found is None or (buffer.device._replication > found._replication and not op.transfers)
+        ):
+            found = buffer.device
+    if found is not None:
+        return found
     return inputs[0].device if inputs else cpu(0)
 
 

@@ -6,14 +6,17 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
 
+from modfs.caller import warn
 from modfs.errors import Error, FailedPrecondition, Internal, InvalidArgument, Unimplemented
 from modfs.runtime.execution.context import device, scopes
 from modfs.runtime.graphs.graph import Symbol
 from modfs.runtime.op import Op
+from modfs.runtime.operands import overflows
+from modfs.runtime.ops.elementwise import cast_like, wide
 from modfs.runtime.ops.shapes import ones_like
-from modfs.runtime.ops.state import COPY_LIKE
+from modfs.runtime.parallel.device import place_like, route_gradient
 from modfs.runtime.specs import is_floating
-from modfs.runtime.tensors import Tensor, Variable, move, tensor, unplaced
+from modfs.runtime.tensors import Tensor, Variable, as_operand, move
 from modfs.runtime.values import Value
 
 
@@ -30,6 +33,15 @@ class _TapedOp(NamedTuple):
         return self.op.refusal([value.spec for value in self.inputs], self.attrs, reason, kind)
 
 
+class _Exit(NamedTuple):
+    """Contents that were taken from a watched value, perhaps only to be printed."""
+
+    key: Hashable
+    position: int
+    """How many ops had been recorded."""
+    description: str
+
+
 class Tape:
     """Records, inside its `with` block, the ops that depend on variables or on what it watches.
 
@@ -42,6 +54,8 @@ class Tape:
     def __init__(self) -> None:
         self._records: list[_TapedOp] = []
         self._watched: set[Hashable] = set()
+        self._exits: list[_Exit] = []
+        self._assigned: dict[Hashable, Value] = {}
 
     def __enter__(self) -> Self:
         if self in scopes.tapes:
@@ -98,13 +112,41 @@ class Tape:
         with (
             graph if graph is not None and scopes.graph is None else nullcontext(),
             # The caller's device could replicate a gradient, which would then count many times.
-            device(None) if scopes.context._gradient_route() else nullcontext(),
+            device(None),
         ):
             backward = _Backward(self._records, self._watched.intersection(keys))
+            self._warn_of_exits(targets, backward.needed)
             for value, weight in zip(targets, weights, strict=True):
                 backward.seed(value, weight)
             backward.run()
-        return [backward.gradient_of(key) for key in keys]
+            return [backward.gradient_of(key) for key in keys]
+
+    def _note_exit(self, value: Value, taker: str) -> None:
+        if self._watches([value]):
+            description = f"{taker} took the contents of a {value.spec} that the tape watches"
+            self._exits.append(_Exit(value._key, len(self._records), description))
+
+    def _note_access(self, op: Op, variable: Value, given: Value | None = None, *_: Value) -> None:
+        """What is written to a variable leaves the tape, which matters once it is read back."""
+        if given is not None and given._key in self._watched:
+            self._assigned[variable._key] = given
+        elif op.variable == "assign":
+            self._assigned.pop(variable._key, None)
+        elif op.variable == "read" and variable._key in self._assigned:
+            self._note_exit(self._assigned.pop(variable._key), "an assignment")
+
+    def _warn_of_exits(self, targets: Sequence[Value], needed: set[Hashable]) -> None:
+        """Warn of contents that depend on a source, and from which a target may have been made."""
+        first = next((taken for taken in self._exits if taken.key in needed), None)
+        if first is None:
+            return
+        earlier = {v._key for record in self._records[: first.position] for v in record.results}
+        if not earlier.issuperset(target._key for target in targets):
+            warn(
+                f"{first.description} before the target was computed, and no gradient flows "
+                "through them; use the runtime's ops, or rt.stop_gradient if that is meant",
+                UserWarning,
+            )
 
     def _follow(self, value: Value) -> None:
         if value._key is None:
@@ -120,6 +162,8 @@ class Tape:
     def _record(
         self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], result: Any
     ) -> None:
+        if op.variable:
+            self._note_access(op, *inputs)
         results = result if op.expand else (result,)
         # Complex results are followed so that a path through one is refused, not taken for none.
         inexact = [value for value in results if is_floating(value.dtype) or _is_complex(value)]
@@ -131,32 +175,47 @@ class Tape:
             self._records.append(_TapedOp(op, inputs, attrs, kept, keys, scopes.device))
 
 
+class _Sum:
+    """The contributions to one value's gradient, added in a dtype that is wide enough."""
+
+    def __init__(self, value: Value, first: Any) -> None:
+        self._value = value
+        self._total = first
+        self._is_finished = True
+
+    def add(self, grad: Any) -> None:
+        self._total = wide(move(self._total)) + wide(move(grad))
+        self._is_finished = False
+
+    def result(self) -> Any:
+        if not self._is_finished:
+            self._total = cast_like(self._total, self._value)
+            if isinstance(self._total, Symbol):  # The addition runs on the device of a call.
+                self._total = place_like(self._total, self._value)
+            self._is_finished = True
+        return self._total
+
+
 class _Backward:
     """One pass from targets back to sources. It holds a gradient only until its last use."""
 
     def __init__(self, records: Sequence[_TapedOp], sources: set[Hashable]) -> None:
         self._sources = sources
-        self._needed = set(sources)
+        self.needed = set(sources)
         self._records = []
         for record in records:
-            if not self._needed.isdisjoint(record.input_keys):
+            if not self.needed.isdisjoint(record.input_keys):
                 self._records.append(record)
-                self._needed.update(value._key for value in record.results if value._key)
-        self._grads: dict[Hashable, Any] = {}
+                self.needed.update(value._key for value in record.results if value._key)
+        self._grads: dict[Hashable, _Sum] = {}
 
     def seed(self, target: Value, weight: Any) -> None:
         if not is_floating(target.dtype):
             raise InvalidArgument(f"the target is {target.spec}, and only floats have gradients")
         if weight is not None:
-            if not isinstance(weight, Value):
-                weight = unplaced(tensor(weight, target.dtype))
-            if not target.spec.admits(weight.spec):
-                raise InvalidArgument(f"the output gradient is {weight.spec}, not {target.spec}")
-            weight = weight.read() if isinstance(weight, Variable) else weight
-            if type(weight) is type(target) is Tensor and weight.device != target.device:
-                weight = weight.to(target.device)
-        if target._key in self._needed:
-            self._add(target._key, ones_like(target) if weight is None else weight._alias())
+            weight = _as_weight(weight, target)
+        if target._key in self.needed:
+            self._add(target._key, target, ones_like(target) if weight is None else weight._alias())
 
     def run(self) -> None:
         for record in reversed(self._records):
@@ -165,13 +224,13 @@ class _Backward:
                 continue
             with device(record.device) if record.device else nullcontext():
                 grads = list(self._through(record))
-            for key, grad in grads:  # Outside the scope, so that each sum stays on its device.
-                self._add(key, grad)
+            for key, value, grad in grads:  # Outside the scope, so each sum stays on its device.
+                self._add(key, value, grad)
 
     def gradient_of(self, key: Hashable) -> Any:
-        return self._grads[key]._alias() if key in self._grads else None
+        return self._grads[key].result()._alias() if key in self._grads else None
 
-    def _through(self, record: _TapedOp) -> Iterator[tuple[Hashable, Any]]:
+    def _through(self, record: _TapedOp) -> Iterator[tuple[Hashable, Value, Any]]:
         """Give up the gradients of a record's results for those of the inputs that need one."""
         op, inputs, attrs, results, keys, _ = record
         grads = [self._take(value._key) for value in results]
@@ -186,20 +245,39 @@ class _Backward:
         if not isinstance(partials, list | tuple) or len(partials) not in counts:
             raise record.refusal("its gradient must give a list, one item for each input", Internal)
         for key, value, partial in zip(keys, inputs, partials, strict=False):
-            if key in self._needed:
+            if key in self.needed:
                 grad = partial() if callable(partial) else partial
                 if grad is not None:
-                    yield key, _checked(grad, value, record)
+                    yield key, value, _checked(grad, value, record)
 
     def _take(self, key: Hashable) -> Any:
-        if key in self._sources and key in self._grads:
-            return self._grads[key]._alias()
-        return self._grads.pop(key, None)
+        if key in self._sources or key not in self._grads:
+            return self.gradient_of(key)
+        return self._grads.pop(key).result()
 
-    def _add(self, key: Hashable, grad: Any) -> None:
+    def _add(self, key: Hashable, value: Value, grad: Any) -> None:
         """Accumulate `grad`, which must be a handle that nothing else uses."""
-        earlier = self._grads.pop(key, None)
-        self._grads[key] = grad if earlier is None else move(earlier) + move(grad)
+        if key in self._grads:
+            self._grads[key].add(grad)
+        else:
+            self._grads[key] = _Sum(value, grad)
+
+
+def _as_weight(weight: Any, target: Value) -> Value:
+    """Check an output gradient, and return it on the target's device."""
+    if overflows(weight, target.dtype):
+        raise InvalidArgument(f"the output gradient {weight!r:.60} is too large for {target.dtype}")
+    if not isinstance(weight, Value):
+        weight = as_operand(weight, target.dtype)
+    if not target.spec.admits(weight.spec):
+        raise InvalidArgument(f"the output gradient is {weight.spec}, not {target.spec}")
+    placed: Any = weight.read() if isinstance(weight, Variable) else weight
+    if scopes.graph is not None:
+        placed = place_like(placed, target)
+    elif type(placed) is type(target) is Tensor and placed.device != target.device:
+        placed = placed.to(target.device)
+    checked: Value = placed
+    return checked
 
 
 def _checked(grad: Any, value: Value, record: _TapedOp) -> Value:
@@ -210,15 +288,9 @@ def _checked(grad: Any, value: Value, record: _TapedOp) -> Value:
     if type(grad) is Tensor and type(value) is Tensor and grad.device != value.device:
         route = grad._buffer.device.route_gradient or value._buffer.device.route_gradient
         grad = route(grad, value) if route else grad.to(value.device)
-    elif (
-        isinstance(grad, Symbol)
-        and isinstance(value, Symbol)
-        and (route := scopes.context._gradient_route())
-    ):
-        grad = route(grad, value)  # Where either will be is known only when the graph runs.
-    elif isinstance(value, Symbol) and record.device and record.op.transfers:
-        with device(None):  # The gradient of `to` goes back.
-            grad = COPY_LIKE(value, grad)
+    elif isinstance(grad, Symbol) and not isinstance(value, Variable):
+        # Where either will be is known only when the graph runs, perhaps in another context.
+        grad = (scopes.context._gradient_route() or route_gradient)(grad, value)
     handle: Value = grad._alias()
     return handle
 

@@ -15,9 +15,10 @@ from modfs.runtime.execution.partition import partitioned
 from modfs.runtime.graphs.graph import PLACEHOLDER, VARIABLE, Graph, Node, Symbol, current_graph
 from modfs.runtime.graphs.interpreter import evaluate, prune
 from modfs.runtime.op import Op, definer
+from modfs.runtime.operands import kind_in, weak_dtype
 from modfs.runtime.ops.state import IDENTITY
 from modfs.runtime.specs import Spec
-from modfs.runtime.tensors import Tensor, Variable, tensor, unplaced
+from modfs.runtime.tensors import Tensor, Variable, as_operand
 from modfs.runtime.values import Value
 
 
@@ -110,11 +111,11 @@ class Function:
             given = given.read()
         if isinstance(given, Value):
             return given
-        value = tensor(given)
-        is_weak = not hasattr(given, "dtype") and (
-            value.dtype.kind == "i" or symbol.dtype.kind not in "biu"
-        )
-        return unplaced(tensor(given, symbol.dtype) if is_weak else value)
+        dtype = weak_dtype(given, symbol.dtype)
+        if symbol.dtype.kind not in "biu" and not hasattr(given, "dtype") and kind_in(given) == "b":
+            dtype = symbol.dtype
+        value: Value = as_operand(given, dtype)
+        return value
 
     @functools.cached_property
     def _variables(self) -> frozenset[Symbol]:
@@ -125,7 +126,7 @@ class Function:
                 inner = node.attrs["function"]
                 pairs = zip(node.inputs, inner.inputs, strict=True)
                 found.update(symbol for symbol, its in pairs if its in inner._variables)
-            elif node.op.variable or node.op.expand:
+            elif node.op.variable or (node.op.expand and not node.op.transfers):
                 found.update(node.inputs[:1] if node.op.variable else node.inputs)
         return frozenset(found)
 

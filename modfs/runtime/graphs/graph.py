@@ -69,6 +69,9 @@ class Symbol(Value):
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return bool(self)
 
+    def __format__(self, format_spec: str) -> str:
+        return format(bool(self) if format_spec else str(self))
+
     def __iter__(self) -> Any:
         if not self.shape or self.shape[0] is None:
             raise InvalidArgument(f"{self!r} has no known length to iterate over")
@@ -125,6 +128,8 @@ class Graph:
 
     Nodes are kept in the order of their making, in which each comes after all that it needs.
     """
+
+    _is_trace = False
 
     def __init__(self) -> None:
         self._nodes: dict[str, Node] = {}

@@ -7,11 +7,11 @@ from contextlib import nullcontext
 from typing import Any
 
 from modfs.errors import InvalidArgument
-from modfs.runtime.dispatch import weak_dtype
 from modfs.runtime.execution.context import scopes
 from modfs.runtime.graphs.graph import VARIABLE, Graph, Node, Symbol
 from modfs.runtime.graphs.interpreter import check_fed, evaluate, prune, resolve_devices
 from modfs.runtime.graphs.jit import compiled
+from modfs.runtime.operands import weak_dtype
 from modfs.runtime.tensors import Tensor, Variable, tensor
 from modfs.runtime.values import Value
 

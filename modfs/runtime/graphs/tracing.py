@@ -18,7 +18,7 @@ from modfs.runtime.graphs.functions import CALL, Function, extract
 from modfs.runtime.graphs.graph import CONSTANT, PLACEHOLDER, Graph, Node, Symbol
 from modfs.runtime.op import Op
 from modfs.runtime.specs import Spec
-from modfs.runtime.tensors import Tensor, tensor, unplaced
+from modfs.runtime.tensors import Tensor, as_operand
 from modfs.runtime.values import Value
 
 
@@ -145,6 +145,8 @@ def isolated() -> AbstractContextManager[None]:
 class _TracedGraph(Graph):
     """A graph that keeps its effects in order, and notes the values that it takes from outside."""
 
+    _is_trace = True
+
     def __init__(self) -> None:
         super().__init__()
         self.effects: list[Node] = []
@@ -162,7 +164,7 @@ class _TracedGraph(Graph):
 
     def _add(self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Any:
         result = super()._add(op, inputs, attrs)
-        if op.variable or op.expand:
+        if op.variable or (op.expand and not op.transfers):
             node = next(reversed(self._nodes.values()))
             node.control_inputs += self._last_access
             self._last_access = (node,)
@@ -211,7 +213,7 @@ def _extract_tensors(nest: Any) -> tuple[Any, list[Value]]:
             return item
         if id(item) not in slots:
             slots[id(item)] = _Slot(len(values))
-            values.append(item if isinstance(item, Value) else unplaced(tensor(item)))
+            values.append(item if isinstance(item, Value) else as_operand(item))
         return slots[id(item)]
 
     return _map(take, nest), values

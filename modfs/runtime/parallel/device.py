@@ -13,10 +13,11 @@ from modfs.runtime.dispatch import as_values
 from modfs.runtime.execution.buffers import Buffer
 from modfs.runtime.execution.context import Context, device, scopes
 from modfs.runtime.op import OPS, Op, definer
-from modfs.runtime.ops.elementwise import cast, equal
+from modfs.runtime.ops.elementwise import CAST, cast_like, equal, wide
+from modfs.runtime.ops.numerics import accumulator, is_narrow
 from modfs.runtime.ops.shapes import zeros_like
 from modfs.runtime.parallel.mirrors import Mirror, copy_to, depth, layout, run_on
-from modfs.runtime.specs import Spec, is_floating
+from modfs.runtime.specs import DType, Spec, is_floating
 from modfs.runtime.tensors import Tensor, Variable, tensor_on
 
 _COMBINERS = {"sum": "Add", "mean": "Add", "max": "Maximum"}
@@ -46,7 +47,7 @@ class ParallelDevice(Mirror):
             raise InvalidArgument(f"a component is named twice in {', '.join(names)}")
         candidates = (full_name(f"/parallel:{index}") for index in itertools.count())
         self.name = next(name for name in candidates if name not in context._devices)
-        self.route_gradient = _route_gradient
+        self.route_gradient = route_gradient
         context.add_device(self)
 
     def __repr__(self) -> str:
@@ -87,6 +88,8 @@ class ParallelDevice(Mirror):
 
     def all_reduce(self, tensor: Any, reduction: Literal["sum", "mean", "max"] = "sum") -> Any:
         """Combine the components' values, first to last, and give each the same result.
+
+        Floats are rounded to their dtype only once, at the end.
 
         Args:
             tensor: A tensor on this device. Any other is replicated first.
@@ -134,13 +137,20 @@ def _unpacked(mirror: Mirror, value: Tensor) -> tuple[Tensor, ...]:
     return tuple(Tensor(Buffer(component, value.spec, data)) for component, data in pairs)
 
 
-def _combined(home: Device, parts: Iterable[Tensor], combiner: str) -> Tensor:
-    return functools.reduce(lambda a, b: run_on(home, OPS[combiner], [a, b]), parts)
+def _reduced(home: Device, parts: Sequence[Tensor], combiner: str, divisor: int = 1) -> Tensor:
+    """Combine values from first to last and divide, and only then round to their dtype."""
 
+    def converted(value: Tensor, dtype: DType) -> Tensor:
+        return value if value.dtype == dtype else run_on(home, CAST, [value], dtype=dtype)
 
-def _divided(value: Tensor, count: int) -> Tensor:
-    home = value._buffer.device
-    return run_on(home, OPS["Divide"], [value, tensor_on(home, count, value.dtype)])
+    dtype = parts[0].dtype
+    rounds_twice = combiner == "Add" and len(parts) + (divisor != 1) > 2
+    wider = accumulator(dtype) if rounds_twice or is_narrow(dtype) else dtype
+    terms = (converted(part, wider) for part in parts)
+    total = functools.reduce(lambda a, b: run_on(home, OPS[combiner], [a, b]), terms)
+    if divisor != 1:
+        total = run_on(home, OPS["Divide"], [total, tensor_on(home, divisor, wider)])
+    return converted(total, dtype)
 
 
 def _pack_spec(first: Spec, *others: Spec, parallel: str) -> tuple[Spec]:
@@ -192,22 +202,28 @@ def _reduced_spec(x: Spec, *, parallel: str, reduction: str) -> tuple[Spec]:
 def _all_reduce(x: Tensor, *, parallel: str, reduction: str) -> tuple[Tensor]:
     mirror = _find(parallel)
     parts = _unpacked(mirror, x)
-    total = _combined(max(mirror.devices, key=depth), parts, _COMBINERS[reduction])
-    if reduction == "mean":
-        total = _divided(total, len(parts))
+    divisor = len(parts) if reduction == "mean" else 1
+    total = _reduced(max(mirror.devices, key=depth), parts, _COMBINERS[reduction], divisor)
     return (_packed(mirror, [total] * len(parts)),)
 
 
 def _all_reduce_gradient(grads: Any, results: Any, x: Any, *, parallel: str, reduction: str) -> Any:
     if reduction != "max":
         return _ALL_REDUCE(grads[0], parallel=parallel, reduction=reduction)
-    winners = cast(equal(results[0], x), x.dtype)  # Components that tie share the gradient.
-    total, ties = (_ALL_REDUCE(y, parallel=parallel, reduction="sum")[0] for y in (*grads, winners))
-    return [total * winners / ties]
+    grad = wide(grads[0])
+    winners = cast_like(equal(results[0], x), grad)  # Components that tie share the gradient.
+    total, ties = (_ALL_REDUCE(y, parallel=parallel, reduction="sum")[0] for y in (grad, winners))
+    return [cast_like(total * winners / ties, x)]
 
 
-def _route_gradient(grad: Any, value: Any) -> Any:
+def route_gradient(grad: Any, value: Any) -> Any:
+    """Take a gradient to its value's device, summing it over replicas or sharing it among them."""
     return _ROUTE(grad, value, transposed=False)[0]
+
+
+def place_like(x: Any, like: Any) -> Any:
+    """Take a value to another's device, as one with the same contents in every replica."""
+    return _ROUTE(x, like, transposed=True)[0]
 
 
 def _routed(grad: Tensor, home: Device, transposed: bool) -> Tensor:
@@ -220,17 +236,21 @@ def _routed(grad: Tensor, home: Device, transposed: bool) -> Tensor:
         return copy_to(home, grad)
     if isinstance(source, Mirror) and depth(source) >= depth(home):
         parts = [_routed(part, home, transposed) for part in _unpacked(source, grad)]
-        total = _combined(home, parts, "Add")
-        return _divided(total, len(parts)) if transposed else total
+        return _reduced(home, parts, "Add", len(parts) if transposed else 1)
     assert isinstance(home, Mirror)
-    share = grad if transposed else _divided(grad, len(home.devices))
+    share = grad if transposed else _reduced(source, [grad], "Add", len(home.devices))
     return _packed(home, [_routed(share, component, transposed) for component in home.devices])
 
 
-def _route(grad: Tensor, value: Tensor, *, transposed: bool) -> tuple[Tensor]:
+def _route(grad: Any, value: Any, *, transposed: bool) -> tuple[Any]:
+    if scopes.graph is not None:
+        return (grad,)  # This is inlined only into a program that has one device.
     home = value._buffer.device
     if grad._buffer.device is home:
         return (Tensor(grad._buffer),)
+    if layout(grad._buffer.device) == layout(home):
+        with scopes.overridden(tapes=[], device=home.name):
+            return (OPS["Identity"](grad),)  # Unlike `copy_to`, this need not wait.
     return (_routed(grad, home, transposed),)
 
 
@@ -246,4 +266,6 @@ _define = definer(_CrossDeviceOp)
 _PACK = _define("Pack", None, _pack_spec, _pack_gradient, expand=_pack)
 _UNPACK = _define("Unpack", None, _unpack_specs, _unpack_gradient, expand=_unpack)
 _ALL_REDUCE = _define("AllReduce", None, _reduced_spec, _all_reduce_gradient, expand=_all_reduce)
-_ROUTE = _define("RouteGradient", None, _route_spec, _route_back, expand=_route)
+_ROUTE = _define(
+    "RouteGradient", None, _route_spec, _route_back, expand=_route, composite=True, transfers=True
+)

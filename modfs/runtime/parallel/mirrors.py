@@ -30,6 +30,8 @@ class Mirror(Device):
 
     def __init__(self, devices: Sequence[Device]) -> None:
         self.devices = tuple(devices)
+        depths, counts = zip(*(device._replication for device in devices), strict=True)
+        self._replication = 1 + max(depths), sum(counts)
         self._is_local: bool = all(
             device._is_local if isinstance(device, Mirror) else device.holds_arrays
             for device in devices
@@ -189,14 +191,14 @@ def layout(device: Device) -> tuple[Any, ...]:
 
 
 def depth(device: Device) -> int:
-    return 1 + max(map(depth, device.devices)) if isinstance(device, Mirror) else 0
+    return device._replication[0]
 
 
-def run_on(device: Device, op: Op, inputs: Sequence[Tensor]) -> Tensor:
+def run_on(device: Device, op: Op, inputs: Sequence[Tensor], **attrs: Any) -> Tensor:
     """Run a kernel at once, unseen by tapes and whatever the placement policy."""
-    spec = op.infer(tuple(value.spec for value in inputs), {})
+    spec = op.infer(tuple(value.spec for value in inputs), attrs)
     result = Buffer(device, Spec(spec.dtype, spec.shape))
-    compute(op, [value._buffer for value in inputs], {}, result, False)
+    compute(op, [value._buffer for value in inputs], attrs, result, False)
     return Tensor(result)
 
 

@@ -191,3 +191,20 @@ def test_an_op_with_several_results_gets_none_for_an_unused_one():
 def test_misuse_names_the_cause(misuse, message):
     with rt.Tape() as tape, pytest.raises(errors.Error, match=message):
         misuse(tape, rt.Variable([1.0, 2.0]))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, rt.function], ids=["eager", "fn"])
+@pytest.mark.parametrize(
+    ("dtype", "factors", "expected"),
+    [("bfloat16", [1] * 300, 300), ("float16", [-60000, 60000, 60000], 60000)],
+)
+def test_contributions_to_a_narrow_gradient_are_rounded_once(wrap, dtype, factors, expected):
+    w = rt.Variable(0.0, dtype)
+
+    def run():
+        with rt.Tape() as tape:
+            terms = [w * factor for factor in factors]
+        return tape.gradient(terms, w)
+
+    grad = wrap(run)()
+    assert (grad.dtype.name, float(grad)) == (dtype, expected)

@@ -48,8 +48,8 @@ def test_soft_placement_never_diverts_a_transfer():
             same(transfers=True)(1.0)
 
 
-@pytest.mark.parametrize(("transfers", "device"), [(True, "CPU:0"), (False, "CPU:1")])
-def test_gradient_of_a_transfer_goes_back_in_a_graph(transfers, device):
+@pytest.mark.parametrize("transfers", [True, False])
+def test_gradient_goes_back_to_its_inputs_device_in_a_graph(transfers):
     with rt.Context(cpu_devices=2):
         w = rt.Variable(2.0)
         with rt.Graph() as graph, rt.Tape() as tape:
@@ -57,7 +57,7 @@ def test_gradient_of_a_transfer_goes_back_in_a_graph(transfers, device):
             with rt.device("/cpu:1"):
                 y = same(transfers=transfers)(value)
             grad = tape.gradient(y, w)
-        assert rt.Session(graph).run(grad).device.endswith(device)
+        assert rt.Session(graph).run(grad).device.endswith("CPU:0")
 
 
 @pytest.mark.parametrize(("shape_only", "compilations"), [(True, 1), (False, 2)])
