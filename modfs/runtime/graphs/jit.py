@@ -18,15 +18,13 @@ from modfs.runtime.graphs.graph import CONSTANT, PLACEHOLDER, VARIABLE, Graph, N
 from modfs.runtime.graphs.interpreter import evaluate
 from modfs.runtime.graphs.tracing import isolated
 from modfs.runtime.op import Op
+from modfs.runtime.ops.numerics import opaque
 from modfs.runtime.specs import Spec
 from modfs.runtime.tensors import Tensor, Variable, adopt
 from modfs.runtime.values import Value
 
 _MOST_PROGRAMS = 64
-# By default XLA skips roundings to narrow floats, and its algebra changes where infinities and NaNs
-# appear: it takes log(exp(x)) for x, and NaN times a mask of zeros for zeros.
-_OPTIONS = {"xla_allow_excess_precision": False}
-_CPU_OPTIONS = {**_OPTIONS, "xla_disable_hlo_passes": "algsimp"}
+_OPTIONS = {"xla_allow_excess_precision": False}  # Or it skips roundings to narrow floats.
 
 
 def compiled(
@@ -102,9 +100,7 @@ class _Program:
         sources = [*inputs, *self._constants, *self._variables]
         self._fixed = [symbol for symbol in sources if symbol in static]
         self._passed = [symbol for symbol in sources if symbol not in static]
-        jax = _import_jax()
-        options = _CPU_OPTIONS if jax.default_backend() == "cpu" else _OPTIONS
-        self._jitted = jax.jit(self._trace, static_argnums=0, compiler_options=options)
+        self._jitted = _import_jax().jit(self._trace, static_argnums=0, compiler_options=_OPTIONS)
 
     def run(self, tensors: Sequence[Tensor | Variable]) -> list[Tensor]:
         sources: dict[Symbol, Any] = dict(zip(self._inputs, tensors, strict=True))
@@ -175,7 +171,7 @@ def _apply(jax: Any, node: Node, values: Mapping[Symbol, Any]) -> tuple[Any, Any
     with _deferring_refusals():
         spec = op.infer(specs, attrs)
     try:
-        result = xp.asarray(op.kernel(xp, *arrays, **attrs), spec.dtype)
+        result = opaque(xp.asarray(op.kernel(xp, *arrays, **attrs), spec.dtype))
         return result, op.refuses is not None and xp.any(op.refuses(xp, *arrays, **attrs))
     except (AttributeError, NotImplementedError, TypeError, jax.errors.JAXIndexError) as error:
         reason = f"XLA cannot compile its kernel: {error}"

@@ -126,6 +126,10 @@ def _power(xp: Any, x: Any, y: Any, **out: Any) -> Any:
     return result
 
 
+def _sign(xp: Any, x: Any, out: Any = None) -> Any:
+    return stored(narrowed(x > 0, x.dtype) - narrowed(x < 0, x.dtype), out)  # 0 for NaN
+
+
 def _relu(xp: Any, x: Any, **out: Any) -> Any:
     return xp.maximum(x, x.dtype.type(0), **out)
 
@@ -196,6 +200,12 @@ def _times(grad: Any, factor: Any, x: Any) -> Any:
     return grad * factor if rules.same_shape(grad, x) else wide(grad) * wide(factor)
 
 
+def _base_gradient(grad: Any, result: Any, x: Any, y: Any) -> Any:
+    """Return the gradient of `x ** y` for `x`. Where `y` is 0 it is 0, whatever the others are."""
+    is_constant = equal(y, 0)
+    return where(is_constant, 0, grad) * (y * x ** where(is_constant, y, y - 1))
+
+
 def _if_larger(grad: Any, x: Any, y: Any) -> Any:
     """Return the share of `x` in the gradient of the larger of two. A tie splits it."""
     return where(x < y, 0, where(equal(x, y), grad * 0.5, grad))
@@ -213,7 +223,7 @@ MULTIPLY = _row(
 )
 DIVIDE = _row(
     "Divide",
-    "divide",
+    numerics.quotient,
     FLOATS,
     _TWO,
     lambda g, z, x, y: wide(g) / wide(y),
@@ -224,8 +234,8 @@ POWER = _row(
     _power,
     REALS,
     [Example([abs(_X), _Y]), Example([abs(_X), sample()])],
-    # Each `where` keeps a base of zero from making NaN of a gradient that is zero.
-    _widely(lambda g, z, x, y: g * (y * x ** where(equal(y, 0), y, y - 1))),
+    _widely(_base_gradient),
+    # The `where` keeps a base of zero from making NaN of a gradient that is zero.
     _widely(lambda g, z, x, y: g * (z * log(where(equal(x, 0) & (y >= 0), 1, x)))),
     refuses=_negative_exponents,
 )
@@ -263,7 +273,7 @@ CLIP_ABOVE = _row(
     lambda g, z, x, bound: where(x > bound, g, 0),
 )
 NEGATIVE = _row("Negative", "negative", NUMBERS, _ONE, lambda g, z, x: -g)
-SIGN = _row("Sign", "sign", REALS, _ONE, stops_gradient=True)
+SIGN = _row("Sign", _sign, REALS, _ONE, stops_gradient=True)
 ABS = _row("Abs", "abs", REALS, _ONE, lambda g, z, x: g * SIGN(x))
 EXP = _row("Exp", "exp", FLOATS, _ONE, lambda g, z, x: g * z)
 LOG = _row("Log", "log", FLOATS, _POSITIVE, lambda g, z, x: g / x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,21 @@ _FLOAT32, _FLOAT64, _COMPLEX128 = np.dtype("float32"), np.dtype("float64"), np.d
 def is_traced(x: Any) -> bool:
     """Whether an array is JAX's, which cannot be written to, and may have no values yet."""
     return hasattr(x, "at")
+
+
+def opaque(x: Any) -> Any:
+    """Hide how one of JAX's arrays was computed from XLA, whose algebra moves infinities and NaNs.
+
+    It takes `log(exp(x))` for `x`, and NaN times a mask of zeros for zeros.
+    """
+    return importlib.import_module("jax.lax").optimization_barrier(x)
+
+
+def quotient(xp: Any, x: Any, y: Any, out: Any = None) -> Any:
+    """Divide. XLA would multiply by the reciprocal of a `y` that broadcasts, which can overflow."""
+    if xp is not np and is_traced(x):
+        return x / opaque(xp.broadcast_arrays(x, y)[1])
+    return xp.divide(x, y) if out is None else xp.divide(x, y, out=out)
 
 
 def is_narrow(dtype: DType) -> bool:

@@ -67,7 +67,7 @@ def _sum(xp: Any, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
 
 
 def _mean(xp: Any, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    return narrowed(total(x, axis, keepdims) / _count(x, axis), x.dtype)
+    return narrowed(numerics.quotient(xp, total(x, axis, keepdims), _count(x, axis)), x.dtype)
 
 
 def _cumsum(xp: Any, x: Any, axis: int) -> Any:

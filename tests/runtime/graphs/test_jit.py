@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 from modfs import runtime as rt
-from modfs.errors import FailedPrecondition, Unimplemented
+from modfs.errors import FailedPrecondition, InvalidArgument, Unimplemented
+from modfs.runtime.devices.base import CPU
 from modfs.runtime.op import OPS
 
 
 @pytest.mark.parametrize("op", [op for op in OPS.values() if op.kernel], ids=lambda op: op.name)
-def test_compiled_examples_agree_with_eager(op):
+def test_compiled_examples_agree_with_eager(op, monkeypatch):
     def apply(values, attrs):
         first = [rt.Variable(inputs[0])] if op.variable else values[:1]
         return op(*first, *values[1:], **attrs)
@@ -23,6 +24,8 @@ def test_compiled_examples_agree_with_eager(op):
             symbols = [graph.placeholder(t.dtype, t.shape) for t in tensors]
             fetches.append(apply(symbols, attrs))
         feeds.update(zip(symbols, tensors, strict=True))
+    # A run that falls back to the interpreter would agree too.
+    monkeypatch.setattr(CPU, "execute", None)
     results = rt.Session(graph, jit=True).run(fetches, feeds)
     assert results
     for result, wanted in zip(results, expected, strict=True):
@@ -95,3 +98,46 @@ def test_a_missing_jax_names_the_extra(monkeypatch):
         y = rt.tensor(1.0) + 1
     with pytest.raises(FailedPrecondition, match=r"modfs\[xla\]"):
         rt.Session(graph, jit=True).run(y)
+
+
+def test_a_tape_around_a_run_gets_its_gradient():
+    w = rt.Variable(3.0)
+    with rt.Graph() as graph:
+        x = graph.placeholder("float32", [])
+        y = w * w * x
+    session, given = rt.Session(graph, jit=True), rt.tensor(2.0)
+    with rt.Tape() as tape:
+        tape.watch(given)
+        result = session.run(y, {x: given})
+    assert [float(grad) for grad in tape.gradient(result, [w, given])] == [12, 9]
+
+
+def test_a_run_on_a_parallel_device_keeps_its_replicas_apart():
+    with rt.Context(cpu_devices=2) as context:
+        parallel = rt.ParallelDevice(context, ["/cpu:0", "/cpu:1"])
+        with rt.Graph() as graph:
+            x = graph.placeholder("float32", [])
+            y = x * x
+        result = rt.Session(graph, jit=True).run(y, {x: parallel.pack([2.0, 3.0])})
+        assert list(map(float, parallel.unpack(result))) == [4, 9]
+
+
+def test_a_librarys_op_says_what_it_refuses_and_stays_compiled_otherwise():
+    namespaces = []
+
+    def kernel(xp, x):
+        namespaces.append(xp.__name__)
+        if xp is np and (x < 0).any():
+            raise ValueError("it is negative")
+        return xp.sqrt(x)
+
+    root = rt.Op("Root", kernel, lambda x: x, refuses=lambda xp, x: x < 0)
+    with rt.Graph() as graph:
+        x = graph.placeholder("float32", [])
+        y = root(x)
+    session = rt.Session(graph, jit=True)
+    assert float(session.run(y, {x: 4.0})) == 2
+    with pytest.raises(InvalidArgument, match=r"Root.*it is negative"):
+        session.run(y, {x: -4.0})
+    assert float(session.run(y, {x: 9.0})) == 3
+    assert namespaces == ["jax.numpy", "numpy"]
