@@ -61,6 +61,19 @@ def test_an_ops_fields_and_dtypes_choose_where_it_runs(cupy, takes, gives, field
     assert (result.numpy().tolist(), result.dtype.name, seen) == ([1, 2], gives, namespaces)
 
 
-def test_an_index_that_cupy_would_wrap_around_is_refused(cupy):
-    with pytest.raises(InvalidArgument, match="index 2 is out of range"):
-        rt.gather(rt.tensor([1.0, 2.0]), [2])
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda: rt.gather(rt.tensor([1.0, 2.0]), [2]), "index 2 is out of range"),
+        (lambda: rt.cross_entropy(rt.tensor([1.0, 2.0]), -1), "label -1 is out of range"),
+        (lambda: rt.tensor(2) ** -1, "negative exponent -1"),
+    ],
+)
+def test_an_integer_that_cupy_would_take_in_silence_is_refused(cupy, use, message):
+    with pytest.raises(InvalidArgument, match=message):
+        use()
+
+
+def test_an_op_with_no_operand_runs_on_the_gpu(cupy):
+    ramp = rt.arange(3)
+    assert (ramp.numpy().tolist(), ramp.device[-5:]) == ([0, 1, 2], "GPU:0")

@@ -56,6 +56,37 @@ def test_index_out_of_range_is_refused(device: rt.Device, index: int) -> None:
     _assert_still_works(device)
 
 
+@pytest.mark.parametrize(
+    ("name", "first", "attrs"),
+    [("TakeAlongAxis", [[1.0], [2.0]], {"axis": 0}), ("Power", [[2], [3]], {})],
+    ids=["index", "exponent"],
+)
+def test_other_stray_integer_is_refused(
+    device: rt.Device, name: str, first: Any, attrs: dict[str, Any]
+) -> None:
+    """A stray index along an axis, or an integer's negative exponent, raises `InvalidArgument`."""
+    kind = InvalidArgument if device.supports(OPS[name]) else Unimplemented
+    with pytest.raises(kind, match=name):
+        OPS[name](on(device, first), on(device, [[0], [-3]]), **attrs).numpy()
+    _assert_still_works(device)
+
+
+@pytest.mark.parametrize("label", [2, -1])
+def test_label_out_of_range_is_refused(device: rt.Device, label: int) -> None:
+    """A label that is not a class raises `InvalidArgument`. It does not give a loss of NaN."""
+    kind = InvalidArgument if device.supports(OPS["CrossEntropy"]) else Unimplemented
+    with pytest.raises(kind, match="CrossEntropy"):
+        rt.cross_entropy(on(device, [[1.0, 2.0]]), on(device, [label])).numpy()
+    _assert_still_works(device)
+
+
+def test_cast_out_of_range_is_no_error(device: rt.Device) -> None:
+    """A float that an integer dtype cannot hold becomes the nearer end of its range, and NaN 0."""
+    with rt.Context(soft_placement=True), rt.device(device.name):
+        seen = rt.cast(on(device, [-1.0, 300.0, np.inf, np.nan]), "uint8").numpy()
+    assert seen.tolist() == [0, 255, 255, 0]
+
+
 def test_division_by_zero_is_no_error(device: rt.Device) -> None:
     """Floating-point division by zero gives an infinity or NaN."""
     with rt.Context(soft_placement=True), rt.device(device.name):

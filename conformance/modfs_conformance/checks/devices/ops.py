@@ -42,6 +42,16 @@ def test_op_agrees_with_the_cpu_or_is_refused(device: rt.Device, name: str) -> N
             _compare(f"{call}, given its inputs' buffers,", seen, expected, tolerance)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_long_sum_keeps_its_digits(device: rt.Device, dtype: str) -> None:
+    """A sum down a long leading axis accumulates in something wider than its dtype."""
+    tenths = np.full((300_000, 2), 0.1).astype(dtype)
+    with rt.Context(soft_placement=True), rt.device(device.name):
+        seen = rt.sum(on(device, tenths), 0).numpy()
+    expected = tenths.sum(0, np.float64).astype(dtype)
+    _compare(f"Sum({dtype}[300000,2], axis=0)", seen, expected, _TOLERANCES[dtype])
+
+
 def _cases(
     op: rt.Op,
 ) -> Iterator[tuple[list[NDArray[Any]], Mapping[str, Any], NDArray[Any], float]]:
