@@ -34,6 +34,26 @@ AS_NUMPY = [
     ("transpose", (X, [1, 2, 0]), {}),
     ("broadcast_to", (X[:, :1], (5, 2, 3, 4)), {}),
     ("concat", ([X, Y[:, :1]], 1), {}),
+    ("stack", ([X, Y, X],), {"axis": -2}),
+    *[(name, (X,), {}) for name in ["sin", "cos", "cumsum"]],
+    ("log1p", (X * 1e-20,), {}),
+    ("isnan", (np.where(MASK, np.nan, np.inf),), {}),
+    ("cumsum", (X,), {"axis": -2}),
+    ("clip", (X, 1, 1.5), {}),
+    ("clip", (X, Y, Y[0, 0]), {}),
+    ("clip", (X, None, 1), {}),
+    *[("pad", (X, widths), {}) for widths in (1, (1,), (0, 2), [(1, 2)], [[1], [0], [2]])],
+    ("pad", (X[0], np.array([[0, 1], [2, 0]]), "constant"), {"constant_values": -np.inf}),
+    ("pad", (MASK, 1), {}),
+    ("take_along_axis", (X, Y.argsort(1), 1), {}),
+    ("take_along_axis", (X[:1], np.array([[[-1]], [[0]]]), -1), {}),
+    ("take_along_axis", (X, np.array([23, 0]), None), {}),
+    ("zeros", ((2, 0),), {"dtype": "int8"}),
+    ("ones", (3, bool), {}),
+    ("ones", ((), "float32"), {}),
+    *[("arange", bounds, {}) for bounds in [(4,), (-2,), (2, 9, 3), (np.int64(5), 0, -2)]],
+    ("arange", (256,), {"dtype": "uint8"}),
+    ("arange", (1, 0, -0.3), {"dtype": "float64"}),
 ]
 
 
@@ -42,6 +62,23 @@ def test_functions_agree_with_numpy(name, args, options):
     expected = np.asarray(getattr(np, name)(*args, **options))
     result = getattr(rt, name)(*args, **options).numpy()
     np.testing.assert_allclose(result, expected, rtol=1e-14, strict=True)
+
+
+@pytest.mark.parametrize("cuts", [1, 4, [], [1, 3], np.array([-1, 9])], ids=str)
+def test_split_agrees_with_numpy(cuts):
+    for part, expected in zip(rt.split(X, cuts, -1), np.split(X, cuts, -1), strict=True):
+        np.testing.assert_array_equal(part.numpy(), expected, strict=True)
+
+
+def test_what_is_made_of_pythons_floats_is_float32():
+    made = rt.zeros(2), rt.ones(2), rt.arange(0.5, 2), rt.pad([0.5], (0, 1))
+    assert [x.numpy().tolist() for x in made] == [[0, 0], [1, 1], [0.5, 1.5], [0.5, 0]]
+    assert {x.dtype.name for x in made} == {"float32"}
+
+
+def test_sigmoid_is_accurate_at_both_ends():
+    x = np.array([-np.inf, -1000, -80, 0, 80, np.inf], np.float32)
+    np.testing.assert_allclose(rt.sigmoid(x), [0, 0, math.exp(-80), 0.5, 1, 1], rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +146,18 @@ def test_a_graph_carries_what_is_known_of_a_shape_into_reshape():
         assert (x + graph.placeholder("float32", (5, None, 1))).shape == (5, 3, 4)
 
 
+def test_a_graph_infers_what_it_can_of_the_values_that_it_builds():
+    with rt.Graph() as graph:
+        x = graph.placeholder("float32", (None, 6))
+        rows, columns = rt.shape(x)
+        assert rt.zeros(rt.stack([columns, rows])).shape == (6, None)
+        assert [rt.arange(1, size, 2).shape for size in (rows, columns)] == [(None,), (3,)]
+        assert [rt.split(x, 2, axis)[1].shape for axis in (0, 1)] == [(None, 6), (None, 3)]
+        assert rt.pad(x, (1, -3)).shape == (None, 4)
+        assert rt.stack([x, graph.placeholder("float32", (5, None))], -1).shape == (5, 6, 2)
+        assert rt.take_along_axis(x, [[0], [1]]).shape == (2, 1)
+
+
 REFUSALS = [
     (lambda x: x + x[:, :2], r"Add\(float64\[2,3,4\], float64\[2,2,4\]\).*2 and 3 do not"),
     (lambda x: x * rt.cast(x, "float32"), "Multiply.*float64 and float32 differ"),
@@ -137,6 +186,29 @@ REFUSALS = [
     (lambda x: x[[0], [1]], "two steps"),
     (lambda x: rt.gather(x, [0, -3]), "index -3 is out of range for size 2"),
     (lambda x: rt.cross_entropy(x[0], [0, 1]), "labels differ: 2 and 3"),
+    (lambda x: rt.cross_entropy(x[0, 0], 0, ignore_index=0.5), "ignore_index must be"),
+    (lambda x: rt.stack([x, x[:1]]), "parts differ: 1 and 2"),
+    (lambda x: rt.stack([]), "nothing to stack"),
+    (lambda x: rt.stack([x], 4), "axis 4 is out of range"),
+    (lambda x: rt.split(x, 2, 1), "3 elements do not make 2 equal sections"),
+    (lambda x: rt.split(x, 0), "a count from 1 up"),
+    (lambda x: rt.split(x, [1], 3), "axis 3 is out of range"),
+    (lambda x: rt.pad(x, (1, 1, 0, 0)), "a pair for each axis"),
+    (lambda x: rt.pad(x, 0.5), "a pair for each axis"),
+    (lambda x: rt.pad(x, [(1, 1), (0, 0)]), "2 pairs of widths for rank 3"),
+    (lambda x: rt.pad(x, (-3, 5)), "remove more than 2"),
+    (lambda x: rt.pad(x, 1, "reflect"), "only the mode 'constant'"),
+    (lambda x: rt.pad(x, 1, constant_values=(1, 2)), "must be a scalar"),
+    (lambda x: rt.clip(x), "needs min, max or both"),
+    (lambda x: rt.cumsum(x > 1), "numbers, not bool"),
+    (lambda x: rt.take_along_axis(x, [0]), "ranks of the values and the indices differ"),
+    (lambda x: rt.take_along_axis(x[0], [[0], [1]]), "2 and 3 do not broadcast"),
+    (lambda x: rt.zeros((2, -1)), "cannot be negative"),
+    (lambda x: rt.arange(0, 3, 0), "step cannot be zero"),
+    (lambda x: rt.arange(np.inf), "cannot go from 0.0 to inf"),
+    (lambda x: rt.arange(0.5, 3, dtype="int32"), "cannot go from 0.5"),
+    (lambda x: rt.arange(200, dtype="int8"), "199, which does not fit int8"),
+    (lambda x: rt.arange(x[0, 0, 0]), "float64"),
 ]
 
 
