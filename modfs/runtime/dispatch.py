@@ -189,7 +189,7 @@ def _start(
     for buffer in buffers:
         if buffer.ready is None and buffer.failure:
             buffer.wait()  # It was given up, which is the caller's mistake, so say so now.
-    pending = PendingOp(op, buffers, attrs, result, replaces)
+    pending = PendingOp(op, buffers, attrs, result, replaces, scopes.queued_run)
     pending.hold(1)
     for value in inputs:
         if value._moved:
@@ -244,7 +244,8 @@ def _access(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Tensor:
             (new,) = operands
             given = new._buffer
             policy.check_inputs(op, [old, given], attrs, old.device)
-            is_pending = given.data is None or (scopes.partitioner and scopes.partitioner.has_begun)
+            may_fail = scopes.queued_run or (scopes.partitioner and scopes.partitioner.has_begun)
+            is_pending = given.data is None or may_fail
             if is_pending or given.device is not old.device or type(given) is UnplacedBuffer:
                 new = _execute(OPS["Identity"], operands, {}, old)
             variable._latest = Tensor(new._buffer)

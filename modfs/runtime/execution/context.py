@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, Self, get_args
 from modfs.errors import AlreadyExists, Error, InvalidArgument, NotFound, Unavailable
 from modfs.runtime.devices.base import Device, cpu, full_name, local_kind
 from modfs.runtime.devices.plugins import available_devices, devices_of
-from modfs.runtime.execution.pending import OpQueue, PendingOp
+from modfs.runtime.execution.pending import OpQueue, PendingOp, QueuedRun
 from modfs.runtime.op import Op
 
 Placement = Literal["explicit", "warn", "silent"]
@@ -179,6 +179,7 @@ class Scopes(threading.local):
         self.device: str | None = None
         self.graph: GraphBuilder | None = None
         self.partitioner: Deferrer | None = None
+        self.queued_run: QueuedRun | None = None
         self.variables_made = 0  # Tracing watches this.
         self.tapes: list[Any] = []
 

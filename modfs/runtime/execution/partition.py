@@ -137,7 +137,7 @@ def _run(held: Sequence[PendingOp]) -> None:
     rounds = _rounds(
         [
             PendingOp(op, [drafts.get(b, b) for b in inputs], attrs, drafts[result], None)
-            for op, inputs, attrs, result, _ in held
+            for op, inputs, attrs, result, *_ in held
         ]
     )
     last_round: dict[Buffer, int] = {}

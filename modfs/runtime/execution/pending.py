@@ -17,6 +17,18 @@ from modfs.runtime.op import Op
 _IDLE_SECONDS = 0.05
 
 
+class QueuedRun:
+    """One run of a function or a session. As in eager code, no op of it follows one that fails."""
+
+    failure: Failure | None = None
+    latest: Buffer | None = None
+
+    def finish(self) -> None:
+        """Wait for the ops that it has queued so far, and raise if one has failed."""
+        if self.latest:
+            self.latest.wait()
+
+
 class PendingOp(NamedTuple):
     """An op that has yet to run."""
 
@@ -26,6 +38,7 @@ class PendingOp(NamedTuple):
     result: Buffer
     replaces: Buffer | None
     """The value of the variable that is to take the result."""
+    part_of: QueuedRun | None = None
 
     def hold(self, change: int) -> None:
         """Take, or with -1 release, the buffers that it needs."""
@@ -59,6 +72,8 @@ class OpQueue:
     def submit(self, pending: PendingOp) -> None:
         """Queue an op that has taken its holds."""
         pending.result.ready = threading.Event()
+        if pending.part_of:
+            pending.part_of.latest = pending.result
         for buffer in pending.inputs:
             if buffer.failure and buffer.failure.reported:
                 # The caller went on with a result that it knew to be bad, which is a new mistake.
@@ -103,9 +118,10 @@ class OpQueue:
             del pending  # Outside the lock, since freeing its inputs can run anybody's deallocator.
 
     def _attempt(self, pending: PendingOp) -> None:
+        run = pending.part_of
         try:
             inherited = filter(None, map(Buffer.settle, pending.inputs))
-            if failure := pending.result.failure or next(inherited, None):
+            if failure := pending.result.failure or (run and run.failure) or next(inherited, None):
                 pending.fail(failure)
             else:
                 pending.run()
@@ -114,6 +130,8 @@ class OpQueue:
             pending.fail(self._remember(named))
         finally:
             pending.hold(-1)
+        if run:
+            run.failure = run.failure or pending.result.failure
 
     def _remember(self, error: Error) -> Failure:
         failure = Failure(error)

@@ -8,6 +8,7 @@ from typing import Any
 
 from modfs.errors import InvalidArgument
 from modfs.runtime.execution.context import device, scopes
+from modfs.runtime.execution.pending import QueuedRun
 from modfs.runtime.graphs.graph import (
     CONSTANT,
     PLACEHOLDER,
@@ -67,6 +68,9 @@ def evaluate(
     Each value is given up at its last use, so that its buffer is reused or freed. The caller's
     handles keep that from happening to `feeds`.
     """
+    if scopes.context._queue and scopes.queued_run is None:
+        with scopes.overridden(queued_run=QueuedRun()):
+            return evaluate(nodes, feeds, fetches)
     check_fed(nodes, feeds)
     devices = resolve_devices(nodes)
     last_use: dict[Symbol, Node | None] = {s: node for node in nodes for s in node.inputs}
@@ -107,8 +111,11 @@ def _run(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
         return [node.attrs["value"]._alias()]
     if node.op is VARIABLE:
         return [node.attrs["variable"]]
-    if scopes.partitioner and node.op.expand and not node.op.composite:
-        scopes.partitioner.finish()  # Nothing is saved or restored after an op that fails.
+    if node.op.expand and not node.op.composite:  # Nothing is saved or restored after a failure.
+        if scopes.partitioner:
+            scopes.partitioner.finish()
+        if scopes.queued_run:
+            scopes.queued_run.finish()
     result = node.op(*inputs, **node.attrs)
     return result if node.op.expand else [result]
 

@@ -212,6 +212,8 @@ def as_vector(sizes: Any) -> Any:
     """Return a shape as one input. Some of its sizes may be scalars that are not computed yet."""
     if isinstance(sizes, int | np.integer):
         return (sizes,)
+    if hasattr(sizes, "spec") and sizes.shape == ():
+        return RESHAPE(sizes, (1,))
     if isinstance(sizes, list | tuple) and any(hasattr(size, "spec") for size in sizes):
         return CONCAT(*(RESHAPE(n, (1,)) if hasattr(n, "spec") else [n] for n in sizes))
     return sizes

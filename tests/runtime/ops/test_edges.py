@@ -42,7 +42,7 @@ def test_a_gradient_raises_though_the_value_is_not_fetched(mode, f, message):
         run(mode, slope, X, [1, -4])
 
 
-@modes.each(modes.eager, modes.session, modes.jit)
+@modes.each(modes.eager, modes.session, modes.jit, modes.asynchronous)
 def test_a_call_that_raises_makes_only_the_updates_before_the_error(mode):
     before, after, assigned = rt.Variable(0), rt.Variable(0), rt.Variable(0)
 
@@ -58,6 +58,20 @@ def test_a_call_that_raises_makes_only_the_updates_before_the_error(mode):
     with pytest.raises(InvalidArgument, match="label 3 is out of range"):
         run(mode, step, X, [0, 3])
     assert [int(before), int(after), int(assigned)] == [2, 1, 1]
+
+
+def test_an_asynchronous_call_saves_nothing_after_an_error(tmp_path):
+    state = {"count": rt.Variable(0)}
+
+    @rt.function
+    def step(x, at):
+        picked = rt.gather(x, at)
+        rt.save(str(tmp_path / "saved"), state)
+        return [picked]
+
+    with pytest.raises(InvalidArgument, match="index 2 is out of range"):
+        run(modes.asynchronous, step, X, 2)
+    assert not list(tmp_path.iterdir())
 
 
 def test_jit_raises_the_first_error_in_the_sessions_words_and_goes_on_working():

@@ -153,6 +153,7 @@ def test_a_graph_infers_what_it_can_of_the_values_that_it_builds():
         assert rt.zeros(rt.stack([columns, rows])).shape == (6, None)
         assert [rt.arange(1, size, 2).shape for size in (rows, columns)] == [(None,), (3,)]
         assert [rt.split(x, 2, axis)[1].shape for axis in (0, 1)] == [(None, 6), (None, 3)]
+        assert rt.ones(columns).shape == (6,)
         assert rt.pad(x, (1, -3)).shape == (None, 4)
         assert rt.stack([x, graph.placeholder("float32", (5, None))], -1).shape == (5, 6, 2)
         assert rt.take_along_axis(x, [[0], [1]]).shape == (2, 1)
