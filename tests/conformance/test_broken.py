@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from modfs_conformance import DiskProbes
 from modfs_conformance.results import Outcome
 from modfs_conformance.running.runner import Harness
 from tests.conformance.broken import BROKEN, SOUND, scheme_of
@@ -126,6 +127,81 @@ MEANT = {
         "condition-races": "one_racing_thread_changes_a_version",
         "condition-locks-one-process": "one_racing_process_changes_a_version",
     },
+    "sizes": {
+        "caps-one-read": "large_file_moves_in_one_call",
+        "caps-one-write": "large_file_moves_in_one_call",
+        "sorts-parts-as-text": "large_file_moves_in_one_call",
+        "spills-into-place": "large_file_streams_from_one_buffer",
+        "loses-full-chunk": "every_edge_of_a_chunk_is_a_good_size",
+        "skips-byte-at-chunk": "range_may_start_and_end_anywhere",
+        "keeps-ten-thousand-parts": "file_may_have_very_many_pieces",
+        "drops-final-hole": "content_means_nothing_to_the_store[holes]",
+        "unpacks-archives": "content_means_nothing_to_the_store[gzip]",
+        "large-reads-share-position": "one_reader_serves_large_reads_at_once",
+        "pins-only-small-files": "large_reader_is_pinned_too",
+        "parts-drop-conditions": "large_write_that_must_not_land_does_not[condition]",
+        "large-append-jumps-queue": "large_appends_follow_in_order",
+        "joins-thirty-two-parts": "log_takes_many_flushes",
+        "copies-one-round": "large_file_is_copied_whole",
+        "durable-writes-share-buffer": "checkpoint_of_several_shards_loads",
+    },
+    "huge": {
+        "wraps-offsets": "offsets_pass_4_gib",
+        "reads-with-one-system-call": "one_call_moves_over_2_gib",
+        "lists-ten-thousand": "listing_of_over_10_000_entries_is_whole",
+    },
+    "pages": {
+        "drops-full-last-page": "listing_is_whole_at_the_edge_of_every_page",
+        "mangled-page-token": "listing_is_whole_at_the_edge_of_every_page",
+    },
+    "paths": {
+        "cuts-long-keys": "path_is_its_own_or_refused[path-1200]",
+        "hashes-long-names": "path_is_its_own_or_refused[name-256]",
+        "keys-by-checksum": "path_is_its_own_or_refused[same-hash]",
+        "overwrites-side-file": "path_is_its_own_or_refused[side-files]",
+    },
+    "races": {
+        "create-races-rarely": "one_creator_wins_every_time",
+        "create-races-rarely-on-disk": "one_process_creates_each_of_many_files",
+        "condition-races-rarely": "one_change_of_a_version_wins_every_time",
+        "compacts-by-deleting": "replaced_file_is_always_there_and_whole",
+        "stats-before-opening": "replaced_file_is_always_there_and_whole",
+        "listing-stats-vanished-file": "busy_directory_lists_what_stays",
+        "reuses-buffer-early": "writers_of_different_files_never_mix",
+        "append-races-rarely": "appenders_never_lose_a_line",
+    },
+    "failures": {
+        "shortage-is-absence": "running_out_of_descriptors_is_an_error",
+        "connects-to-nothing": "connecting_without_descriptors_is_an_error",
+        "ignores-short-write": "full_disk_is_an_error",
+        "lists-error-as-empty": "failed_system_call_is_an_error",
+        "swallows-failed-sync": "failed_sync_is_an_error[write]",
+        "outage-is-absence": "outage_is_an_error[open]",
+        "swallows-failed-commit": "commit_raises_or_is_true[sweep]",
+        "reopens-lost-spool": "commit_raises_or_is_true[clean-temporary-directory]",
+        "reads-lost-chunks-as-zeros": "reader_of_a_lost_file_invents_nothing[removed]",
+    },
+    "power_loss": {
+        "never-syncs": "saved_checkpoint_survives",
+        "syncs-no-directory": "durable_change_survives[replace]",
+        "forgets-sync-dir": "synced_deletion_survives",
+    },
+    "leaks": {
+        "leaks-descriptor-on-abort": "descriptors_and_threads_come_back",
+        "leaks-read-ahead-thread": "descriptors_and_threads_come_back",
+        "leaks-upload-pool": "large_transfers_keep_no_descriptor_or_thread",
+        "never-closes-pool": "closed_filesystem_keeps_nothing",
+        "remembers-every-write": "memory_comes_back",
+        "leaks-native-buffers": "memory_comes_back",
+    },
+    "litter": {
+        "abort-keeps-hidden-staging": "aborted_writer_leaves_no_local_file",
+        "commit-keeps-spool": "committed_writer_leaves_no_temporary_file",
+        "sweeps-nothing": "sweep_finds_what_a_killed_writer_left",
+        "sweep-ignores-age": "sweep_spares_files_and_live_writers",
+        "keeps-replaced-files": "space_comes_back",
+        "sweep-only-lists": "space_of_a_killed_writer_comes_back",
+    },
     "stat_cache": {"keeps-own-stat-cache": "lag_is_bounded_by_the_age"},
     "checkpoints": {"flips-bit-when-durable": "round_trip"},
     "sequences": {
@@ -151,7 +227,7 @@ def run_check(tmp_path_factory):
         (tree / name).write_bytes(random.Random(name).randbytes(1000))
     store = MovableStore(tree, seed=0)
 
-    with Harness(store, timeout=60) as harness:
+    with Harness(store, timeout=60, large=True, probes=DiskProbes()) as harness:
         checks = {check.id: check for check in harness.checks()}
 
         @functools.cache
@@ -169,7 +245,10 @@ def test_every_broken_plugin_is_put_to_the_test():
     assert sorted([*CHECK_FOR, *FATES]) == sorted(BASE_OF)
 
 
-@pytest.mark.parametrize("scheme", CHECK_FOR)
+@pytest.mark.parametrize(
+    "scheme",
+    [pytest.param(s, marks=[pytest.mark.large] * (s in MEANT["huge"])) for s in CHECK_FOR],
+)
 def test_defect_fails_the_check_meant_for_it(run_check, scheme):
     sound = run_check(BASE_OF[scheme], CHECK_FOR[scheme])
     assert sound.outcome is Outcome.PASSED, sound.detail
@@ -191,6 +270,15 @@ def test_hang_or_crash_fails_that_check_alone(run_modfs, pytestconfig, tmp_path,
     (target,) = json.loads((tmp_path / "report.json").read_text())["targets"]
     assert [check["outcome"] for check in target["checks"]] == ["failed", "passed"]
     assert fate in target["checks"][0]["detail"]
+
+
+@pytest.mark.parametrize(("scheme", "is_bounded"), [("disk", True), ("flat", False)])
+def test_copy_that_holds_a_whole_file_gets_a_caveat(run_check, scheme, is_bounded):
+    result = run_check(scheme, "sizes::test_large_file_is_copied_whole")
+    assert result.outcome is Outcome.PASSED
+    assert ["bounded memory" in text for text in result.findings.caveats] == [True] * (
+        not is_bounded
+    )
 
 
 def test_failing_sequence_is_cut_to_the_calls_that_matter(run_check):

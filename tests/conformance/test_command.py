@@ -14,6 +14,7 @@ PLUGIN = """
 import dataclasses, time
 import modfs
 from modfs import Capability
+from modfs_conformance import DiskProbes
 from modfs_posix import PosixFileSystem
 
 class Mine(PosixFileSystem):
@@ -36,6 +37,9 @@ class Mine(PosixFileSystem):
         if self.flaw == "hang":
             time.sleep(600)
         return super().read_bytes(*args)
+
+class MyProbes(DiskProbes):
+    untested = ["a flood"]
 
 @modfs.hookimpl
 def modfs_filesystems():
@@ -111,6 +115,14 @@ def test_a_read_only_plugin_is_tested_against_its_tree(conformance, directory):
     assert result.returncode == 1
 
 
+def test_probes_reach_the_worker_and_a_pipe_gets_progress(conformance, directory):
+    keyword = "test_saved_checkpoint_survives"
+    result = conformance(*mine(directory, ""), "--probes", "mine.py:MyProbes", "-k", keyword)
+    assert outcomes(result.targets[0]) == {"passed"}
+    assert "a flood" in result.targets[0]["not_tested"]
+    assert result.stderr == f"mine:// 0/1 power_loss::{keyword}\n"
+
+
 def test_a_root_that_cannot_be_used_fails_and_is_not_created(conformance, directory):
     roots = directory / "missing", "gs://no-such-bucket/x", "memroy://x"
     result = conformance(*roots, "-k", ONE_CHECK)
@@ -128,6 +140,10 @@ def test_a_root_that_cannot_be_used_fails_and_is_not_created(conformance, direct
         (["root", "-k", "no_such_check"], "matches no area and no check"),
         (["root", "-k", "glob and"], "Wrong expression passed to '-k'"),
         (["root", "--require", "magic"], "atomic_replace"),
+        (["root", "--probes", "mine.py"], "takes PATH:CLASS"),
+        (["root", "--probes", "mine.py:Mine"], "no subclass of Probes"),
+        (["root", "--probes", "modfs_conformance:Probes"], "overrides none of"),
+        (["--probes", "mine.py:MyProbes"], "exactly one root"),
         (["--plugin", "mine.py"], "Name a root to test, such as mine://"),
     ],
 )

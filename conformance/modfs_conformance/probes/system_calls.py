@@ -29,10 +29,13 @@ def intercepted(names: Iterable[str], before: Callable[[Any], None]) -> Iterator
     What it raises, the function raises. A call that native code makes is not seen.
     """
     with ExitStack() as stack:
+        # A module that is imported during the block may keep what it finds here.
+        hooks = [before]
+        stack.callback(hooks.clear)
         for name in names:
             module, _, attribute = name.partition(".")
             if real := getattr(__import__(module), attribute, None):
-                stack.enter_context(mock.patch(name, _preceded(real, before)))
+                stack.enter_context(mock.patch(name, _preceded(real, hooks)))
         yield
 
 
@@ -41,11 +44,12 @@ def is_file(descriptor: int) -> bool:
     return stat.S_ISREG(_fstat(descriptor).st_mode)
 
 
-def _preceded(real: Callable[..., Any], before: Callable[[Any], None]) -> Callable[..., Any]:
+def _preceded(real: Callable[..., Any], hooks: list[Callable[[Any], None]]) -> Callable[..., Any]:
     @functools.wraps(real)
     def call(*args: Any, **keywords: Any) -> Any:
         if args and (real.__name__ != "fcntl" or args[1] == _F_FULLFSYNC):
-            before(args[0].fileno() if hasattr(args[0], "fileno") else args[0])
+            for hook in hooks:
+                hook(args[0].fileno() if hasattr(args[0], "fileno") else args[0])
         return real(*args, **keywords)
 
     return call

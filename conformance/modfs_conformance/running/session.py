@@ -99,7 +99,6 @@ class _CheckRunner:
         self._connection = connection
         self._journal = journal
         self._package = package
-        self._pid = os.getpid()
         self._probes = probes
         self._failures: list[str] = []
         self._caveats: list[str] = []
@@ -154,12 +153,13 @@ class _CheckRunner:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None]:
+        pid = os.getpid()
         self._journal.recording = True
         try:
             return (yield)
         finally:
             self._journal.recording = False
-            if os.getpid() != self._pid:
+            if os.getpid() != pid:
                 os._exit(1)  # A forked child that left its check must not answer for the parent.
 
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:

@@ -4,7 +4,18 @@ import re
 
 import modfs
 from modfs.abi import FileSystem
-from tests.conformance.broken import conditions, listing, naming, reading, sharing, sound, writing
+from tests.conformance.broken import (
+    conditions,
+    limits,
+    listing,
+    mishaps,
+    naming,
+    rare_races,
+    reading,
+    sharing,
+    sound,
+    writing,
+)
 
 
 def scheme_of(cls):
@@ -18,12 +29,14 @@ def _filesystems(*modules):
         for module in modules
         for cls in vars(module).values()
         if isinstance(cls, type) and issubclass(cls, FileSystem)
-        if cls.__module__ == module.__name__
+        if cls.__module__ == module.__name__ and not cls.__name__.startswith("_")
     ]
 
 
 SOUND = _filesystems(sound)
-BROKEN = _filesystems(writing, reading, listing, naming, sharing, conditions)
+BROKEN = _filesystems(
+    writing, reading, listing, naming, sharing, conditions, limits, rare_races, mishaps
+)
 
 
 @modfs.hookimpl

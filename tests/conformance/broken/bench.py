@@ -1,6 +1,7 @@
 """One worker for all the plugins, since starting one takes longer than most checks do."""
 
 import modfs
+from modfs_conformance.checks.stores.mishaps import _settling
 from modfs_conformance.store import StoreTarget
 
 PLUGIN = "tests.conformance.broken"
@@ -21,4 +22,5 @@ _COPY = MovableStore("/", seed=0)
 
 def _copy_in_worker():
     modfs.load_plugin(PLUGIN)  # Only here, so that no other test sees these schemes.
+    _settling.SECONDS = 0  # None of them tidies up in the background.
     return _COPY

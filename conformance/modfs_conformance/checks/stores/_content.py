@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import hashlib
 import random
 import zlib
@@ -88,6 +89,7 @@ def reconnect(uri: str) -> None:
     """Have the next call make a new instance of the filesystem, with no connection and no cache."""
     scheme, authority, _ = uris.parse(uri)
     modfs.configure(f"{scheme}://{authority}")
+    gc.collect()  # The old one closes now, in case it holds a lock that the new one needs.
 
 
 def plant(root: str, *names: str) -> dict[str, bytes]:

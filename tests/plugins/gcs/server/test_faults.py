@@ -132,3 +132,11 @@ def test_senseless_settings_are_refused(option):
 def test_unknown_fault_is_refused(server, fault):
     with pytest.raises(ValueError, match="lost-reply"):
         server.inject(fault)
+
+
+def test_outage_refuses_everything_until_it_ends_and_usage_counts_objects(server, http):
+    http("POST", f"{UPLOAD}&uploadType=media", data=DATA)
+    with server.outage():
+        assert [http(method, MEDIA).status_code for method in ("GET", "DELETE")] == [503, 503]
+    assert http("GET", MEDIA).content == DATA
+    assert server.usage() == len(DATA)

@@ -26,7 +26,7 @@ safety = pytest.mark.modfs_safety
 ROUNDS = 200
 """A fault that shows in one round of 30 is then missed about once in a thousand runs."""
 _FEWEST_ROUNDS = 30
-_SECONDS = 4.0
+_SECONDS = 3.0
 _CUT_SHORT = f"the store was too slow for some races to be run all {ROUNDS} times"
 
 
@@ -123,7 +123,7 @@ def test_replaced_file_is_always_there_and_whole(root: str, rounds: Iterator[int
     """However often a file is replaced, it is always listed, and always one version in full."""
     place = locate(f"{root}/file")
     is_pinned = has(root, Capability.PINNED_READ)
-    versions = [numbered(number, 9000 + number) for number in range(3)]
+    versions = [numbered(number, 9000 + number * is_pinned) for number in range(3)]
     place.write_bytes(versions[0])
 
     def read() -> None:

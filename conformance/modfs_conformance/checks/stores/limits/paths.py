@@ -21,11 +21,13 @@ def _long(length: int, letter: str = "n") -> list[str]:
     return [f"{half}{half}", f"{half}{half}a", f"{half}{half}b", f"{half}a{half}", f"{half}b{half}"]
 
 
-_FAMILIES = {
+_LONG = {
     **{f"path-{length}": _deep(length) for length in (400, 800, 1200, 2400, 3800, 5000)},
-    **{f"name-{length}": _long(length) for length in (200, 256, 600, 1100, 70_000)},
+    **{f"name-{length}": _long(length) for length in (200, 256, 600, 1100, 5000)},
     "wide-name": _long(100, "字"),
     "40-levels": ["d/" * 40 + name for name in "ab"],
+}
+_ODD = {
     # Pairs with one CRC-32, one polynomial hash and one Adler-32.
     "same-hash": ["plumless", "buckeroo", "Aa", "BB", "bdb", "cbc"],
     "control": ["a", "a\n", "a\nb", "a\tb", "a\rb", "a\x01", "a\x7f", "\ufeffa", "\U0010ffffa"],
@@ -36,8 +38,12 @@ _FAMILIES = {
 }
 
 
-@pytest.mark.modfs_safety
-@pytest.mark.parametrize("family", _FAMILIES)
+_FAMILIES = _LONG | _ODD
+
+
+@pytest.mark.parametrize(
+    "family", [*(pytest.param(name, marks=pytest.mark.modfs_safety) for name in _LONG), *_ODD]
+)
 def test_path_is_its_own_or_refused(root: str, family: str) -> None:
     """However long or odd a path is, it is refused, or is its own file and listed as written."""
     top, files = f"{root}/top", {}

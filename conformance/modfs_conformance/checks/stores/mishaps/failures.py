@@ -15,7 +15,15 @@ import modfs
 from modfs import Capability
 from modfs.abi import WriteMode
 from modfs.files.location import locate
-from modfs_conformance.checks.stores._content import KIB, MIB, assert_same, big, has
+from modfs_conformance.checks.stores._content import (
+    KIB,
+    MIB,
+    assert_same,
+    big,
+    has,
+    plant,
+    reconnect,
+)
 from modfs_conformance.checks.stores.mishaps._local_files import files_made, is_temporary
 from modfs_conformance.checks.stores.mishaps._trials import (
     NEW,
@@ -31,6 +39,7 @@ from modfs_conformance.probes.system_calls import MOVING_DATA, SYNCING, intercep
 
 pytestmark = [pytest.mark.modfs_safety, patience(5)]
 
+_LOOKING = "stat", "is_dir", "listdir", "read_bytes"
 _MOMENT = 0.3
 _MOST_SYSTEM_CALLS = 25
 
@@ -69,12 +78,17 @@ def test_running_out_of_descriptors_is_an_error(root: str, bench: Bench) -> None
             bench.run([name], _descriptors_left(count), _MOMENT)
 
 
-def test_connecting_without_descriptors_is_an_error(bench: Bench) -> None:
+def test_connecting_without_descriptors_is_an_error(
+    root: str, bench: Bench, caveat: Callable[[str], None]
+) -> None:
     """A plugin that cannot connect for want of descriptors does not say that files are missing."""
-    names = ["stat", "is_dir", "listdir", "read_bytes"]
-    bench.run(names, nullcontext(), 0, cold=True)
+    plant(root, "file")
+    reconnect(root)
+    if not (has(root, Capability.CROSS_PROCESS) or modfs.exists(f"{root}/file")):
+        caveat("its files belong to one instance, and are lost when an option is changed")
+        return
     for count in range(3):
-        bench.run(names, _descriptors_left(count), _MOMENT, cold=True)
+        bench.run(_LOOKING, _descriptors_left(count), _MOMENT, cold=True)
 
 
 def test_full_disk_is_an_error(root: str, bench: Bench) -> None:
@@ -137,7 +151,7 @@ def test_outage_is_an_error(root: str, bench: Bench, probes: Probes, connection:
     if connection == "open":
         bench.run(trials_for(root), outage(), 2 * _MOMENT)
     else:
-        bench.run(["stat", "is_dir", "listdir", "read_bytes"], outage(), _MOMENT, cold=True)
+        bench.run(_LOOKING, outage(), _MOMENT, cold=True)
 
 
 def _delete_directory(top: str, made: list[Path]) -> None:

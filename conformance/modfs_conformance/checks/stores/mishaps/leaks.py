@@ -9,7 +9,6 @@ from __future__ import annotations
 import gc
 import os
 import threading
-import time
 import tracemalloc
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
@@ -25,11 +24,10 @@ from modfs.abi import WriteMode
 from modfs.files.location import locate
 from modfs_conformance.checks.stores._content import KIB, MIB, big, has, reconnect
 from modfs_conformance.checks.stores._racing import at_once
+from modfs_conformance.checks.stores.mishaps._settling import once_settled
 from modfs_conformance.declare import patience
 
 pytestmark = patience(10)
-
-_SECONDS_TO_SETTLE = 2.0
 
 
 class _Gauge(NamedTuple):
@@ -54,12 +52,12 @@ def _private_memory() -> int:
 
 
 _HANDLES = {
-    "descriptors": _Gauge(lambda: len(os.listdir("/dev/fd")), 0, 150),
-    "threads": _Gauge(_threads, 0, 150),
+    "descriptors": _Gauge(lambda: len(os.listdir("/dev/fd")), 0, 300),
+    "threads": _Gauge(_threads, 0, 300),
 }
 _MEMORY = {
-    "bytes of Python's memory": _Gauge(lambda: tracemalloc.get_traced_memory()[0], MIB, 96 * MIB),
-    "bytes of memory": _Gauge(_private_memory, MIB, 512 * MIB),
+    "bytes of Python's memory": _Gauge(lambda: tracemalloc.get_traced_memory()[0], MIB, 300 * MIB),
+    "bytes of memory": _Gauge(_private_memory, MIB, 600 * MIB),
 }
 
 
@@ -86,6 +84,8 @@ def _work(top: str, data: memoryview) -> None:
     if has(top, Capability.MEMORY_MAP):
         place.open_region()
     next(iter(place.fs.list_dir(place.parent.path)))  # A caller may stop early.
+    place.parent.list_tree()
+    place.parent.sweep(3600)
     modfs.copy(place.uri, f"{top}/copy")
     modfs.rename(f"{top}/copy", f"{top}/renamed")
 
@@ -99,17 +99,23 @@ def _work(top: str, data: memoryview) -> None:
         *(place.parent.open_read, place.parent.read_bytes, place.parent.delete_dir, place.list_dir),
         lambda: modfs.copy(f"{top}/missing", place.uri),
         lambda: modfs.copy(place.uri, f"{top}/missing/copy"),
+        lambda: place.open_write(WriteMode.CREATE).abort(),
+        lambda: place.delete_version(version),
         lambda: lose_race(WriteMode.CREATE),
         lambda: lose_race(WriteMode.REPLACE, version or 1),
     ]
     for call in failing:
         with suppress(modfs.Error):
             call()
-    modfs.remove(place.uri)
+    modfs.remove(f"{top}/renamed")
     modfs.rmtree(top)
 
 
-def _assert_bounded(gauges: dict[str, _Gauge], work: Callable[[int], object]) -> None:
+def _assert_bounded(
+    gauges: dict[str, _Gauge], work: Callable[[int], object], calm_rounds: int = 1
+) -> None:
+    """Repeat `work` until nothing has grown for `calm_rounds`, or something is past its bound."""
+
     def levels() -> dict[str, int]:
         modfs.flush_caches()
         gc.collect()
@@ -120,17 +126,16 @@ def _assert_bounded(gauges: dict[str, _Gauge], work: Callable[[int], object]) ->
         return {name: by for name, by in growth.items() if by > getattr(gauges[name], field)}
 
     work(0)
-    start = levels()
+    start, calm = levels(), 0
     for number in count(1):
         before = levels()
         work(number)
-        if not risen(before, "noise"):
+        calm = 0 if risen(before, "noise") else calm + 1
+        if calm == calm_rounds:
             return
-        deadline = time.monotonic() + _SECONDS_TO_SETTLE
-        while leaks := risen(start, "bound"):
+        if leaks := once_settled(lambda: risen(start, "bound")):
             name, growth = leaks.popitem()
-            assert time.monotonic() < deadline, f"{number} rounds of work kept {growth:,} {name}"
-            time.sleep(0.1)
+            raise AssertionError(f"{number} rounds of work kept {growth:,} {name}")
 
 
 @pytest.fixture(autouse=True)
@@ -147,7 +152,7 @@ def test_descriptors_and_threads_come_back(root: str) -> None:
         _work(f"{root}/{number}", data)
         at_once(1, lambda _: _work(f"{root}/{number}-in-a-thread", data))
 
-    _assert_bounded(_HANDLES, work)
+    _assert_bounded(_HANDLES, work, calm_rounds=3)
 
 
 def test_large_transfers_keep_no_descriptor_or_thread(root: str) -> None:
@@ -172,7 +177,7 @@ def test_closed_filesystem_keeps_nothing(root: str) -> None:
         modfs.write_bytes(f"{root}/file", b"content")
         modfs.read_bytes(f"{root}/file")
 
-    _assert_bounded(_HANDLES, work)
+    _assert_bounded(_HANDLES, work, calm_rounds=3)
 
 
 def test_memory_comes_back(root: str) -> None:

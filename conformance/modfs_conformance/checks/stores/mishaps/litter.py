@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -29,6 +28,7 @@ from modfs_conformance.checks.stores._content import (
     reconnect,
 )
 from modfs_conformance.checks.stores.mishaps._local_files import files_made, is_temporary
+from modfs_conformance.checks.stores.mishaps._settling import once_settled
 from modfs_conformance.children import die, elsewhere
 from modfs_conformance.declare import needs, patience, probed
 from modfs_conformance.probes.interface import Probes
@@ -36,7 +36,6 @@ from modfs_conformance.probes.interface import Probes
 pytestmark = patience(5)
 
 _SIZES = 300 * KIB, 17 * MIB
-_SECONDS_TO_SETTLE = 3.0
 _AT_ONCE = float("-inf")
 _DAY = 24 * 3600
 
@@ -69,7 +68,7 @@ def _die_writing(root: str, record: Path) -> None:
 
 
 def _kill_writers(root: str, scratch: Path) -> tuple[list[Path], list[Path]]:
-    """Return the local files that they made: those of the store, and temporary ones."""
+    """Return the local files that they made, and the temporary ones, which this deletes."""
     with pytest.raises(ChildProcessError):
         elsewhere(_die_writing, root, scratch / "made")
     made: list[Path] = pickle.loads((scratch / "made").read_bytes())
@@ -88,21 +87,12 @@ def _holding_data(paths: list[Path]) -> list[Path]:
     return [path for path, size in sizes.items() if size >= 64 * KIB]
 
 
-def _settled(measure: Callable[[], int], limit: int = 0) -> int:
-    """Return a measure, after a wait if it is over the limit: a store may tidy up later."""
-    deadline = time.monotonic() + _SECONDS_TO_SETTLE
-    while (level := measure()) > limit and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return level
-
-
 def test_aborted_writer_leaves_no_local_file(root: str) -> None:
     """A writer that is aborted or refused deletes its staging, wherever on this machine that is."""
     plant(root, "file")
     with files_made() as made:
         _abort_writers(root)
-    _settled(lambda: len(_holding_data(made)))
-    assert _holding_data(made) == []
+    assert once_settled(lambda: _holding_data(made)) == []
 
 
 def test_committed_writer_leaves_no_temporary_file(root: str) -> None:
@@ -115,8 +105,7 @@ def test_committed_writer_leaves_no_temporary_file(root: str) -> None:
         modfs.remove(f"{root}/file")
     modfs.flush_caches()
     temporary = [path for path in made if is_temporary(path, made)]
-    _settled(lambda: len(_holding_data(temporary)))
-    assert _holding_data(temporary) == []
+    assert once_settled(lambda: _holding_data(temporary)) == []
 
 
 @needs(Capability.CROSS_PROCESS)
@@ -164,8 +153,9 @@ def _assert_usage_returns(root: str, probes: Probes, work: Callable[[], object])
     assert probes.usage(root) - before > 2 * MIB, "the usage probe does not see a file of 4 MiB"
     modfs.write_bytes(f"{root}/file", NEW)
     work()
-    kept = _settled(lambda: probes.usage(root) - before, _SIZES[0] // 2)
-    assert kept <= _SIZES[0] // 2, f"the back end holds {kept:,} bytes that belong to no file"
+    if once_settled(lambda: probes.usage(root) - before > _SIZES[0] // 2):
+        kept = probes.usage(root) - before
+        raise AssertionError(f"the back end holds {kept:,} bytes that belong to no file")
 
 
 @probed("usage")

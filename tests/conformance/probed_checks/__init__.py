@@ -1,0 +1,1 @@
+"""Checks that use probes and findings, for the tests of the runner."""
