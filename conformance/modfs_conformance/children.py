@@ -42,6 +42,10 @@ class Child(AbstractContextManager["Child"]):
             self._process.start()
         sender.close()
 
+    def has_ended(self) -> bool:
+        """Whether `result` would return or raise at once."""
+        return bool(self._results.poll())
+
     def result(self) -> Any:
         """Wait, and return what the function did or raise what it raised.
 

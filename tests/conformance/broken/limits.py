@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import io
+import os
 import zlib
 
 from modfs.abi import WriteMode
@@ -61,6 +62,31 @@ class SkipsByteAtChunk(Flat):
     def read_bytes(self, path, offset, length):
         is_odd = offset % MIB == MIB - 1 and length and length > MIB
         return super().read_bytes(path, offset + bool(is_odd), length)
+
+
+class PreallocatesLargeFiles(Disk):
+    """Reserves what a large hint announces, and never cuts the file back."""
+
+    def open_write(self, path, options):
+        writer = super().open_write(path, options)
+        if (options.size_hint or 0) > 16 * MIB:
+            os.ftruncate(writer.file._fd, options.size_hint)
+        return writer
+
+
+class NamesPartsByPath(Flat):
+    """Past its first part, every upload to one name goes to the same place."""
+
+    class Writer(Writer):
+        def write(self, data):
+            if self.tell() < 8 * MIB:
+                super().write(data)
+            else:
+                vars(self.fs).setdefault("parts", {})[self.path] = bytes(data)
+
+        def commit(self):
+            super().write(vars(self.fs).get("parts", {}).get(self.path, b""))
+            super().commit()
 
 
 class KeepsTenThousandParts(Flat):

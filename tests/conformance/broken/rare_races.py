@@ -1,6 +1,7 @@
 """Races that are lost only now and then, on a path that few calls take."""
 
 import itertools
+import threading
 import time
 from contextlib import suppress
 
@@ -58,6 +59,28 @@ class CompactsByDeleting(Flat):
         if _now_and_then() and self._objects.pop(key, None):
             _gap()
         super().put(key, data, options)
+
+
+class ReplacesUnderOwnLock(Disk):
+    """Deletes and then renames. Its lock hides that from this process, and from no other."""
+
+    lock = threading.RLock()
+
+    def read_bytes(self, path, offset, length):
+        with self.lock:
+            return super().read_bytes(path, offset, length)
+
+    class Writer(Writer):
+        def commit(self):
+            with self.fs.lock:
+                with suppress(NotFound):
+                    self.fs.delete_file(self.path)
+                _gap()
+                super().commit()
+
+
+class KillFallsBetweenSteps(ReplacesUnderOwnLock):
+    """The same two steps, as the check for kills finds them."""
 
 
 class StatsBeforeOpening(Disk):

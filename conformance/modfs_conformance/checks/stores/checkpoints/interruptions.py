@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import itertools
-import os
-import signal
-import traceback
 import warnings
 from typing import Any
 
 import numpy as np
 import pytest
 
-import modfs
 from modfs import Capability, Error, checkpoint
 from modfs.errors import DataLoss, NotFound
 from modfs_conformance import faults
+from modfs_conformance.checks.stores._content import has
+from modfs_conformance.checks.stores._killing import import_plugin_for, is_killed
 from modfs_conformance.children import elsewhere
 from modfs_conformance.declare import needs
 
@@ -70,7 +68,7 @@ def test_overwrite_that_fails_at_any_step_leaves_old_or_new(root: str, failure: 
 
 def test_first_save_that_is_cut_off_at_any_step_leaves_all_or_nothing(root: str) -> None:
     """Wherever a first save stops, it loads whole or not at all."""
-    unfinished = (NotFound,) if _is_atomic(root) else (NotFound, DataLoss)
+    unfinished = (NotFound,) if has(root, Capability.ATOMIC_REPLACE) else (NotFound, DataLoss)
     for step in itertools.count(1):
         uri = f"{root}/{step}"
         saved, hit = _try_save(uri, step, faults.Fail(at=step, after=True, forever=True))
@@ -82,36 +80,29 @@ def test_first_save_that_is_cut_off_at_any_step_leaves_all_or_nothing(root: str)
             break
 
 
-def _is_atomic(root: str) -> bool:
-    return Capability.ATOMIC_REPLACE in modfs.capabilities(root)
-
-
 @needs(Capability.ATOMIC_REPLACE | Capability.CROSS_PROCESS)
 def test_overwrite_that_is_killed_at_any_step_leaves_old_or_new(root: str) -> None:
     """Wherever `kill -9` ends an overwrite, the old checkpoint or the new one loads, whole."""
-    found = [_saved_step(f"{root}/{n + 1}") for n in range(elsewhere(_kill_at_each_step, root))]
+    steps = elsewhere(_kill_at_each_step, root, has(root, Capability.FORK_SAFE))
+    found = [_saved_step(f"{root}/{n + 1}") for n in range(steps)]
     assert found == sorted(found), "a later kill undid a commit"
     assert (found[0], found[-1]) == (0, 1)
 
 
-def _kill_at_each_step(root: str) -> int:
+def _kill_at_each_step(root: str, is_fork_safe: bool) -> int:
     """Overwrite `root/<n>` and die after call n, for each n until one save gets to its end.
 
     This process never uses the scheme itself, so any plugin can be used in its forks.
     """
-    step = 0
-    while True:
+    if is_fork_safe:
+        import_plugin_for(root)
+
+    def overwrite() -> None:
+        checkpoint.save(f"{root}/{step}", _state(0))
+        with faults.inject(root, faults.Die(at=step, after=True)):
+            checkpoint.save(f"{root}/{step}", _state(1))
+
+    step = 1
+    while is_killed(overwrite, f"the save to be killed at call {step}"):
         step += 1
-        if not (pid := os.fork()):
-            try:
-                checkpoint.save(f"{root}/{step}", _state(0))
-                with faults.inject(root, faults.Die(at=step, after=True)):
-                    checkpoint.save(f"{root}/{step}", _state(1))
-            except BaseException:
-                traceback.print_exc()
-                os._exit(1)
-            os._exit(0)
-        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        if status != -signal.SIGKILL:
-            assert status == 0, f"the save to be killed at call {step} failed by itself"
-            return step
+    return step

@@ -147,6 +147,28 @@ def test_replaced_file_is_always_there_and_whole(root: str, rounds: Iterator[int
         assert place.read_bytes() == versions[(number + 1) % 3], "a read left a stale copy behind"
 
 
+def _replace_often(uri: str, versions: list[bytes]) -> None:
+    for number in _rounds(lambda: None):
+        with jostled():
+            locate(uri).write_bytes(versions[number % 2])
+
+
+@safety
+@needs(Capability.ATOMIC_REPLACE | Capability.CROSS_PROCESS)
+def test_file_that_another_process_replaces_is_always_whole(root: str) -> None:
+    """While another process replaces a file again and again, it is always there, and whole."""
+    place, versions = locate(f"{root}/file"), [numbered(number, 9000) for number in range(2)]
+    place.write_bytes(versions[1])
+    is_pinned = has(root, Capability.PINNED_READ)
+    with Child(_replace_often, place.given, versions) as writer:
+        while not writer.has_ended():
+            with suppress(Changed):
+                data = place.read_bytes()
+                assert data in versions if is_pinned else len(data) == 9000, "a read was torn"
+            time.sleep(0.0002)
+        writer.result()
+
+
 @safety
 def test_busy_directory_lists_what_stays(root: str, rounds: Iterator[int]) -> None:
     """While other files come and go, a listing has each one that stays, once, and never fails."""

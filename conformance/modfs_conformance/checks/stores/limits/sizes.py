@@ -116,6 +116,29 @@ def test_range_may_start_and_end_anywhere(root: str) -> None:
                 assert_same(seen, data[offset : offset + size], f"the {size} bytes from {offset}")
 
 
+def test_size_hint_may_be_far_out(root: str) -> None:
+    """A file is whole though it was announced as large and is small, or the other way round."""
+    for hint, size in (BIG, 0), (BIG, 100), (1, 17 * MIB):
+        with locate(f"{root}/file").open_write(size_hint=hint) as file:
+            file.write(memoryview(big())[:size])
+        assert_same(modfs.read_bytes(f"{root}/file"), big()[:size])
+
+
+def test_large_writers_of_one_file_do_not_mix(root: str) -> None:
+    """Uploads in parts to one name keep their parts apart, and an abort takes only its own."""
+    place, half = locate(f"{root}/file"), 9 * MIB
+    contents = [memoryview(big())[shift : shift + 2 * half] for shift in range(3)]
+    with place.open_write() as last:
+        with place.open_write() as first:
+            aborted = place.open_write()
+            for part in slice(half), slice(half, None):
+                for file, data in zip((first, last, aborted), contents, strict=True):
+                    file.write(data[part])
+            aborted.abort()
+        assert_same(place.read_bytes(), bytes(contents[0]))
+    assert_same(place.read_bytes(), bytes(contents[1]))
+
+
 def test_file_may_have_very_many_pieces(root: str) -> None:
     """More writes than an upload has parts, or a system call has vectors, arrive in order."""
     data = numbered(0, 10_050 * 7)

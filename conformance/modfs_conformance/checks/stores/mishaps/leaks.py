@@ -69,7 +69,10 @@ def _work(top: str, data: memoryview) -> None:
     place.write_bytes(data, durable=True)
     with closing(place.open_read()) as reader:
         reader.read_into(0, memoryview(bytearray(len(data) // 2)))
+        reader.read_into(len(data), memoryview(bytearray(1)))
     place.open_read().close()
+    modfs.write_bytes(f"{top}/empty", b"")
+    modfs.read_bytes(f"{top}/empty")
     place.read_bytes()
     place.read_bytes(len(data) + 1, 1)
     version = place.stat().version
@@ -100,6 +103,7 @@ def _work(top: str, data: memoryview) -> None:
         lambda: modfs.copy(f"{top}/missing", place.uri),
         lambda: modfs.copy(place.uri, f"{top}/missing/copy"),
         lambda: place.open_write(WriteMode.CREATE).abort(),
+        locate(f"{top}/empty").open_region,
         lambda: place.delete_version(version),
         lambda: lose_race(WriteMode.CREATE),
         lambda: lose_race(WriteMode.REPLACE, version or 1),
