@@ -59,7 +59,7 @@ class Generator:
 
         Args:
             shape: The sizes, as integers, scalar values or a vector of integers.
-            dtype: A floating dtype of 16 bits or more.
+            dtype: A floating dtype of 16 bits or more. Even float64 gets only float32's digits.
 
         Raises:
             InvalidArgument: The shape or the dtype is not valid.

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from modfs.caller import warn
 from modfs.dtypes import RUNTIME_DTYPES
 from modfs.errors import InvalidArgument
 from modfs.runtime.ops.building import stack
@@ -94,6 +95,10 @@ def stacked(data: Any, dtype: DType | None = None) -> Any:
 
 
 def as_array(data: Any, dtype: DType | None) -> Array:
+    # NumPy warns of this for its own dtypes, and ml_dtypes does not.
+    is_unsaid = dtype is not None and dtype.type.__module__ != "numpy" and overflows(data, dtype)
+    if is_unsaid and np.geterr()["over"] != "ignore":
+        warn(f"overflow: {data!r:.60} is too large for {dtype}; use a wider dtype")
     try:
         return np.array(data, dtype, order="C")
     except (OverflowError, TypeError, ValueError) as error:

@@ -11,9 +11,9 @@ from modfs.runtime.ops.random import threefry
 
 
 def draws(random):
-    floats = "float16", "bfloat16", "float32"
+    floats = "float16", "bfloat16", "float32", "float64"
     return [
-        *(random.uniform((3, 50), dtype) for dtype in (*floats, "float64")),
+        *(random.uniform((3, 50), dtype) for dtype in floats),
         *(random.normal(500, dtype) for dtype in floats),
         random.integers(-5, 1000, [40]),
         random.uniform(),

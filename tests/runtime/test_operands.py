@@ -152,3 +152,11 @@ def test_number_that_is_too_large_for_an_update_or_an_output_gradient_is_refused
         with pytest.raises(InvalidArgument, match="too large for float16"):
             use()
     assert float(w) == -60000
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_storing_a_number_that_is_too_large_earns_a_warning(dtype):
+    for store in lambda data: rt.tensor(data, dtype), rt.Variable([0], dtype).assign:
+        with pytest.warns(RuntimeWarning, match="overflow"):
+            store([1e40])
+        store([-np.inf])

@@ -64,11 +64,10 @@ def _uniform(xp: Any, state: Any, shape: tuple[int, ...], dtype: DType) -> Any:
 
 
 def _normal(xp: Any, state: Any, shape: tuple[int, ...], dtype: DType) -> Any:
-    """Box and Muller's transform, in float64, whose last digit is all that libraries dispute."""
+    """Box and Muller's transform. Libraries differ in a float64's last digit, so it is rounded."""
     u, v = ((word.astype(np.float64) + 0.5) * 2.0**-32 for word in _words(xp, state, shape))
     normal = xp.sqrt(-2 * xp.log(u)) * xp.cos(2 * math.pi * v)
-    # Libraries disagree on whether float64 reaches 16 bits in one rounding, so this takes two.
-    return normal.astype(np.promote_types(np.float32, dtype)).astype(dtype).reshape(shape)
+    return normal.astype(np.float32).astype(dtype).reshape(shape)
 
 
 def _integers(xp: Any, state: Any, shape: tuple[int, ...], low: int, high: int) -> Any:
