@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Self
 
 from modfs.caller import warn
@@ -189,9 +189,7 @@ class _Sum:
 
     def result(self) -> Any:
         if not self._is_finished:
-            self._total = cast_like(self._total, self._value)
-            if isinstance(self._total, Symbol):  # The addition runs on the device of a call.
-                self._total = place_like(self._total, self._value)
+            self._total = _beside(self._value, cast_like(self._total, self._value))
             self._is_finished = True
         return self._total
 
@@ -215,14 +213,15 @@ class _Backward:
         if weight is not None:
             weight = _as_weight(weight, target)
         if target._key in self.needed:
-            self._add(target._key, target, ones_like(target) if weight is None else weight._alias())
+            seed = ones_like(target) if weight is None else weight._alias()
+            self._add(target._key, target, _beside(target, seed))
 
     def run(self) -> None:
         for record in reversed(self._records):
             keys = [value._key for value in record.results]
             if self._grads.keys().isdisjoint(keys):
                 continue
-            with device(record.device) if record.device else nullcontext():
+            with device(record.device) if record.device else nullcontext(), _colocated(record):
                 grads = list(self._through(record))
             for key, value, grad in grads:  # Outside the scope, so each sum stays on its device.
                 self._add(key, value, grad)
@@ -263,21 +262,31 @@ class _Backward:
             self._grads[key] = _Sum(value, grad)
 
 
-def _as_weight(weight: Any, target: Value) -> Value:
-    """Check an output gradient, and return it on the target's device."""
+def _colocated(record: _TapedOp) -> AbstractContextManager[None]:
+    """Keep a node's gradient where colocation put the node, so that it has as many replicas."""
+    result = record.results[0]
+    if isinstance(result, Symbol) and result.node.colocated_with and not record.op.variable:
+        return result.node.graph.colocate_with(result)
+    return nullcontext()
+
+
+def _as_weight(weight: Any, target: Value) -> Any:
     if overflows(weight, target.dtype):
         raise InvalidArgument(f"the output gradient {weight!r:.60} is too large for {target.dtype}")
     if not isinstance(weight, Value):
         weight = as_operand(weight, target.dtype)
     if not target.spec.admits(weight.spec):
         raise InvalidArgument(f"the output gradient is {weight.spec}, not {target.spec}")
-    placed: Any = weight.read() if isinstance(weight, Variable) else weight
-    if scopes.graph is not None:
-        placed = place_like(placed, target)
-    elif type(placed) is type(target) is Tensor and placed.device != target.device:
-        placed = placed.to(target.device)
-    checked: Value = placed
-    return checked
+    return weight.read() if isinstance(weight, Variable) else weight
+
+
+def _beside(value: Value, grad: Any) -> Any:
+    """Return a value's whole gradient on its device, with the same contents in any replicas."""
+    if scopes.graph is not None:  # Where it is made depends on the device of a later call.
+        return place_like(grad, value)
+    if type(grad) is Tensor and type(value) is Tensor and grad.device != value.device:
+        return grad.to(value.device)
+    return grad
 
 
 def _checked(grad: Any, value: Value, record: _TapedOp) -> Value:

@@ -82,6 +82,29 @@ def test_sum_of_contributions_is_not_counted_again_on_the_device_of_a_call(conte
 
 
 @eager_and_traced
+def test_plain_target_counts_once_on_the_device_of_a_call(context, wrap):
+    w = rt.Variable(5.0)
+
+    def run():
+        with rt.Tape() as tape, rt.device("/cpu:0"):
+            y = w + 1
+        return tape.gradient(y, w)
+
+    with rt.device(parallel_device(context).name):
+        assert float(wrap(run)()) == 1
+
+
+def test_op_that_colocation_keeps_off_the_device_counts_once(context):
+    parallel, w = parallel_device(context), rt.Variable(5.0)
+    with rt.Graph() as graph:
+        x = graph.placeholder("float32", [])
+        with rt.Tape() as tape, graph.colocate_with(w):
+            y = w * x
+        gradient = tape.gradient(y, w)
+    assert float(rt.Session(graph).run(gradient, {x: parallel.pack([3.0, 3.0])})) == 3
+
+
+@eager_and_traced
 def test_plain_output_gradient_weighs_every_component(context, wrap):
     parallel = parallel_device(context)
     w = rt.Variable(parallel.pack([1.0, 2.0]))
