@@ -155,20 +155,19 @@ def _log_softmax_gradient(grad: Any, result: Any, x: Any, axis: int = -1) -> lis
     return [cast_like(grad - chances * SUM(grad, axis=axis, keepdims=True), x)]
 
 
-def _counted(labels: Any, ignore_index: int | None) -> Any:
-    """Return which labels are not ignored."""
-    return ignore_index is None or numerics.outside(labels, ignore_index, ignore_index + 1)
-
-
 def _stray_labels(xp: Any, logits: Any, labels: Any, ignore_index: int | None = None) -> Any:
-    return numerics.outside(labels, 0, logits.shape[-1]) & _counted(labels, ignore_index)
+    is_stray = numerics.outside(labels, 0, logits.shape[-1])
+    if ignore_index is None:
+        return is_stray
+    return is_stray & numerics.outside(labels, ignore_index, ignore_index + 1)
 
 
 def _classes(xp: Any, logits: Any, labels: Any, ignore_index: int | None) -> Any:
     """Return the labels as a column of int64, with -1 for those that are ignored."""
     reason = f"the label {{}} is out of range for {logits.shape[-1]} classes"
     numerics.refuse(labels, _stray_labels(xp, logits, labels, ignore_index), reason)
-    return xp.where(_counted(labels, ignore_index), narrowed(labels, rules.INT64), -1)[..., None]
+    classes = narrowed(labels, rules.INT64)[..., None]
+    return classes if ignore_index is None else xp.where(classes == ignore_index, -1, classes)
 
 
 def _cross_entropy(xp: Any, logits: Any, labels: Any, ignore_index: int | None = None) -> Any:
