@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import math
 from collections.abc import Callable, Sequence
@@ -12,8 +11,8 @@ import numpy as np
 
 from modfs.errors import InvalidArgument
 from modfs.runtime.op import Example, Op, define
+from modfs.runtime.ops import elementwise_kernels as kernels
 from modfs.runtime.ops import numerics, rules
-from modfs.runtime.ops.numerics import narrowed, stored, widened
 from modfs.runtime.ops.rules import ANYTHING, BOOL, BOOLEANS, FLOATS, NUMBERS, REALS, sample
 from modfs.runtime.ops.shapes import sum_like
 from modfs.runtime.specs import DType, Spec, as_dtype, is_floating
@@ -22,33 +21,7 @@ _X, _Y = sample(2, 3), sample(2, 3, seed=1)
 _ONE, _POSITIVE = [Example([_X])], [Example([abs(_X)])]
 _TWO = [Example([_X, _Y]), Example([sample(2, 1), sample(3, seed=1)]), Example([sample(), _Y])]
 _MASKS = [Example([_X > 0, _Y > 0])]
-
-# A least-squares fit of atanh(erf(x)) / x in x squared, highest power first. Taking tanh of it
-# keeps the relative error small near zero. Beyond the limit, erf is 1 in float32.
-_ERF_POLYNOMIAL = (
-    1.41871108e-07,
-    -5.66874197e-06,
-    8.76386283e-05,
-    -0.00061978735,
-    -0.000191828488,
-    0.102769055,
-    1.12837927,
-)
-_ERF_LIMIT = 4.5
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
-_SPECIAL_FUNCTIONS = {"jax.numpy": "jax.scipy.special", "cupy": "cupyx.scipy.special"}
-
-
-def _ufunc(name: str, arity: int) -> Callable[..., Any]:
-    """Return a kernel that unpacks no arguments, since that would cost as much as a small ufunc."""
-
-    def unary(xp: Any, x: Any, out: Any = None) -> Any:
-        return getattr(xp, name)(x) if out is None else getattr(xp, name)(x, out=out)
-
-    def binary(xp: Any, x: Any, y: Any, out: Any = None) -> Any:
-        return getattr(xp, name)(x, y) if out is None else getattr(xp, name)(x, y, out=out)
-
-    return unary if arity == 1 else binary
 
 
 def _row(
@@ -77,83 +50,9 @@ def _row(
             return [p and cast_like(p(grad, result, *inputs), grad) for p in partials]
         return [p and lazily(p, x) for p, x in zip(partials, inputs, strict=True)]
 
-    run = _ufunc(kernel, arity) if isinstance(kernel, str) else kernel
+    run = kernels.ufunc(kernel, arity) if isinstance(kernel, str) else kernel
     backward = gradient if partials else None
     return define(name, run, shape_rule, backward, examples, in_place=True, **fields)
-
-
-def _erf(xp: Any, x: Any, out: Any = None) -> Any:
-    if x.dtype != np.float64:
-        near = xp.clip(widened(x), -_ERF_LIMIT, _ERF_LIMIT)
-        square = near * near
-        total = square * _ERF_POLYNOMIAL[0]
-        for coefficient in _ERF_POLYNOMIAL[1:-1]:
-            total += coefficient
-            total *= square
-        total += _ERF_POLYNOMIAL[-1]
-        total *= near
-        if out is not None and out.dtype == total.dtype:
-            return xp.tanh(total, out=out)
-        result = narrowed(xp.tanh(total), x.dtype)
-    elif xp is np:
-        result = np.fromiter(map(math.erf, x.flat), x.dtype, x.size).reshape(x.shape).copy()
-    else:
-        result = importlib.import_module(_SPECIAL_FUNCTIONS[xp.__name__]).erf(x)
-    return stored(result, out)
-
-
-def _sigmoid(xp: Any, x: Any, out: Any = None) -> Any:
-    return stored(narrowed(1 / (1 + xp.exp(-widened(x))), x.dtype), out)
-
-
-def _negative_exponents(xp: Any, x: Any, y: Any) -> Any:
-    return y < 0 if y.dtype.kind == "i" else xp.zeros((), bool)
-
-
-def _power(xp: Any, x: Any, y: Any, **out: Any) -> Any:
-    if y.dtype.kind == "i":
-        reason = "an integer cannot have the negative exponent {}; cast to a float"
-        numerics.refuse(y, _negative_exponents(xp, x, y), reason)
-    if not numerics.is_traced(y):
-        return xp.power(x, y, **out)
-    if is_floating(y.dtype):
-        # NumPy and PyTorch take a root for a lone exponent of a half, which makes NaN of -inf.
-        is_root = y.size == 1 and y.dtype.itemsize >= 4
-        return xp.where(y == 0.5, xp.sqrt(x), xp.power(x, y)) if is_root else xp.power(x, y)
-    result = xp.ones_like(x)
-    for bit in range(8 * y.dtype.itemsize):  # JAX's own power reads only the lowest six.
-        result, x = xp.where((y >> bit) & 1, result * x, result), x * x
-    return result
-
-
-def _sign(xp: Any, x: Any, out: Any = None) -> Any:
-    return stored(narrowed(x > 0, x.dtype) - narrowed(x < 0, x.dtype), out)  # 0 for NaN
-
-
-def _relu(xp: Any, x: Any, **out: Any) -> Any:
-    return xp.maximum(x, x.dtype.type(0), **out)
-
-
-def _where_positive(xp: Any, x: Any, gate: Any, out: Any = None) -> Any:
-    is_open = ~(gate <= 0)  # So that a NaN does not hide a gradient.
-    if xp is not np:
-        return xp.where(is_open, x, x.dtype.type(0))
-    # NumPy's `where` branches on each element, and multiplying floats would make NaN of an
-    # infinity behind a closed gate. Multiplying their bits does neither.
-    bits = f"u{x.dtype.itemsize}"
-    out = np.empty(np.broadcast(x, gate).shape, x.dtype) if out is None else out
-    np.multiply(x.view(bits), is_open, out=out.view(bits))
-    return out
-
-
-def _where(xp: Any, condition: Any, x: Any, y: Any, out: Any = None) -> Any:
-    if out is y:
-        xp.copyto(out, x, where=condition)
-    elif out is x:
-        xp.copyto(out, y, where=~condition)
-    else:
-        return xp.where(condition, x, y)
-    return out
 
 
 def _where_rule(condition: Spec, x: Spec, y: Spec) -> Spec:
@@ -231,13 +130,13 @@ DIVIDE = _row(
 )
 POWER = _row(
     "Power",
-    _power,
+    kernels.power,
     REALS,
     [Example([abs(_X), _Y]), Example([abs(_X), sample()])],
     _widely(_base_gradient),
     # The `where` keeps a base of zero from making NaN of a gradient that is zero.
     _widely(lambda g, z, x, y: g * (z * log(where(equal(x, 0) & (y >= 0), 1, x)))),
-    refuses=_negative_exponents,
+    refuses=kernels.negative_exponents,
 )
 MAXIMUM = _row(
     "Maximum",
@@ -273,20 +172,25 @@ CLIP_ABOVE = _row(
     lambda g, z, x, bound: where(x > bound, g, 0),
 )
 NEGATIVE = _row("Negative", "negative", NUMBERS, _ONE, lambda g, z, x: -g)
-SIGN = _row("Sign", _sign, REALS, _ONE, stops_gradient=True)
+SIGN = _row("Sign", kernels.sign, REALS, _ONE, stops_gradient=True)
 ABS = _row("Abs", "abs", REALS, _ONE, lambda g, z, x: g * SIGN(x))
 EXP = _row("Exp", "exp", FLOATS, _ONE, lambda g, z, x: g * z)
 LOG = _row("Log", "log", FLOATS, _POSITIVE, lambda g, z, x: g / x)
 SQRT = _row("Sqrt", "sqrt", FLOATS, _POSITIVE, lambda g, z, x: g / (z + z))
 TANH = _row("Tanh", "tanh", FLOATS, _ONE, _widely(lambda g, z, x: g * (1 - z * z)))
-ERF = _row("Erf", _erf, FLOATS, _ONE, _widely(lambda g, z, x: g * exp(-x * x) * _ERF_SLOPE))
-SIGMOID = _row("Sigmoid", _sigmoid, FLOATS, _ONE, _widely(lambda g, z, x: g * (z * (1 - z))))
+ERF = _row("Erf", kernels.erf, FLOATS, _ONE, _widely(lambda g, z, x: g * exp(-x * x) * _ERF_SLOPE))
+SIGMOID = _row("Sigmoid", kernels.sigmoid, FLOATS, _ONE, _widely(lambda g, z, x: g * (z * (1 - z))))
 LOG1P = _row("Log1p", "log1p", FLOATS, _POSITIVE, _widely(lambda g, z, x: g / (1 + x)))
 SIN: Op = _row("Sin", "sin", FLOATS, _ONE, lambda g, z, x: g * COS(x))
 COS: Op = _row("Cos", "cos", FLOATS, _ONE, lambda g, z, x: -g * SIN(x))
-RELU = _row("Relu", _relu, REALS, _ONE, lambda g, z, x: WHERE_POSITIVE(g, z))
+RELU = _row("Relu", kernels.relu, REALS, _ONE, lambda g, z, x: WHERE_POSITIVE(g, z))
 WHERE_POSITIVE: Op = _row(
-    "WherePositive", _where_positive, REALS, _TWO, lambda g, z, x, y: WHERE_POSITIVE(g, y), None
+    "WherePositive",
+    kernels.where_positive,
+    REALS,
+    _TWO,
+    lambda g, z, x, y: WHERE_POSITIVE(g, y),
+    None,
 )
 EQUAL = _row("Equal", "equal", ANYTHING, _TWO, gives=BOOL)
 NOT_EQUAL = _row("NotEqual", "not_equal", ANYTHING, _TWO, gives=BOOL)
@@ -298,7 +202,7 @@ LOGICAL_OR = _row("LogicalOr", "logical_or", BOOLEANS, _MASKS)
 LOGICAL_NOT = _row("LogicalNot", "logical_not", BOOLEANS, [Example([_X > 0])])
 WHERE = define(
     "Where",
-    _where,
+    kernels.where,
     _where_rule,
     _where_gradient,
     [Example([_X > 0, _X, _Y]), Example([_X > 0, sample(3), sample()])],
