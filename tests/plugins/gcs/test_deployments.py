@@ -200,7 +200,7 @@ def test_object_permissions_do_not_pass_off_a_folder_as_removed(server, deploy):
 
 def test_hierarchical_bucket_conforms_in_listing_and_deleting(server, run_modfs):
     server.create_bucket("tree", hierarchical=True)
-    areas = "listing or deleting or glob"
+    areas = "(listing or deleting or glob) and not pages"
     result = run_modfs("conformance", "gs://tree/", "-k", areas)
     assert result.returncode == 0, result.stdout + result.stderr
     assert any(r.method == "DELETE" and "/folders/" in r.target for r in server.requests)

@@ -26,7 +26,8 @@ safety = pytest.mark.modfs_safety
 ROUNDS = 200
 """A fault that shows in one round of 30 is then missed about once in a thousand runs."""
 _FEWEST_ROUNDS = 30
-_SECONDS = 3.0
+_SECONDS = 5.0
+_CPU_SECONDS = 1.2  # Unlike the clock's, these do not run out sooner on a busy machine.
 _CUT_SHORT = f"the store was too slow for some races to be run all {ROUNDS} times"
 
 
@@ -36,9 +37,10 @@ def rounds(caveat: Callable[[str], None]) -> Iterator[int]:
 
 
 def _rounds(on_cut: Callable[[], object]) -> Iterator[int]:
-    deadline = time.monotonic() + _SECONDS
+    deadline, cpu_deadline = time.monotonic() + _SECONDS, time.process_time() + _CPU_SECONDS
     for number in range(ROUNDS):
-        if number >= _FEWEST_ROUNDS and time.monotonic() > deadline:
+        is_late = time.monotonic() > deadline or time.process_time() > cpu_deadline
+        if is_late and number >= _FEWEST_ROUNDS:
             on_cut()
             return
         yield number
