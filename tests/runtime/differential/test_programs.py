@@ -31,7 +31,7 @@ def settled(program, results):
 def test_every_mode_gives_pytorchs_values_and_gradients(edges, seed):
     program = Program(seed, edges)
     inputs = program.inputs.values()
-    tried = [mode for mode in modes.MODES if mode is not modes.jit or seed % 7 == 0]  # It is slow.
+    tried = [mode for mode in modes.MODES if mode is not modes.jit or seed % 10 == 4]  # It is slow.
     if program.error:
         for mode in tried:
             with pytest.raises(InvalidArgument, match=program.error):

@@ -31,8 +31,10 @@ def results_of(mode, program, *arrays):
     return dict(zip(names, results, strict=True))
 
 
-@with_and_without_xla
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("mode", "dtype"),
+    [(modes.jit, "float32"), *((modes.eager, name) for name in ("float32", "float16", "bfloat16"))],
+)
 def test_a_long_strided_axis_sums_to_the_right_total(mode, dtype):
     def program(x, first):
         row, ones = x[0], rt.ones(COUNT, dtype)

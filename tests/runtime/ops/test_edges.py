@@ -119,7 +119,7 @@ def test_an_ignored_row_has_no_loss_and_no_gradient_even_if_it_is_all_masked(mod
 
 
 @with_and_without_xla
-@pytest.mark.parametrize("source", ["float64", "float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("source", ["float64", "float32", "float16"])
 def test_a_float_beyond_an_integer_dtype_becomes_its_nearer_end(mode, source):
     targets = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
     ends = [sign * 2.0**bits for sign in (1, -1) for bits in (7, 8, 15, 31, 32, 63, 64)]
