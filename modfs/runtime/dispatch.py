@@ -16,12 +16,14 @@ from modfs.runtime.execution.pending import PendingOp
 from modfs.runtime.op import OPS, Op
 from modfs.runtime.operands import (
     DEFAULT_DTYPES,
+    is_lost,
     is_out_of_range,
-    overflows,
-    own_dtype,
+    kind_in,
+    shared_dtype,
     stacked,
     values_in,
     weak_dtype,
+    wider_dtype,
 )
 from modfs.runtime.ops.elementwise import cast
 from modfs.runtime.specs import DType, Spec
@@ -87,33 +89,34 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
 
 def _apply_to_operands(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
     """Make values of an op's inputs, and apply it to those."""
-    like = _shared_dtype(inputs)
+    like = shared_dtype(inputs)
     narrow = DEFAULT_DTYPES["f"] if like is None else like
-    if op.variable == "update" and overflows(inputs[-1], narrow):
-        raise InvalidArgument(f"{op.name}: {inputs[-1]!r:.60} is too large for {narrow}")
-    if op.kernel and not (op.variable or op.constants):
+    if op.kernel and not op.constants and op.variable != "assign":
         for item in inputs:
-            if not isinstance(item, Value) and is_out_of_range(item, narrow):
+            is_wide = not isinstance(item, Value) and is_out_of_range(item, narrow)
+            if is_wide and (like is not None or kind_in(item) == "f"):
                 return _apply_widened(op, inputs, attrs, narrow)
-    values = as_values(op, inputs)
+    values = as_values(op, inputs, like)
     if 0 < len(values) <= 2 and type(values[0]) is type(values[-1]) is Tensor:
         return apply(op, values, attrs)
     return _apply_in_full(op, values, attrs)
 
 
 def _apply_widened(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any], narrow: DType) -> Any:
-    """Compute in a dtype that holds the Python numbers among the inputs, and round the result."""
-    wide: DType = np.dtype(np.complex128 if narrow.kind == "c" else np.float32)
-    if any(is_out_of_range(item, wide) for item in inputs):
-        wide = np.dtype(np.float64)
-    with np.errstate(all="ignore"):
-        values = as_values(op, inputs)
-    dtype = op.infer(tuple(value.spec for value in values), attrs).dtype
-    for position, (item, value) in enumerate(zip(inputs, values, strict=True)):
-        if value.dtype == narrow:
-            is_plain = not values_in(item)
-            values[position] = as_operand(item, wide, inputs) if is_plain else cast(value, wide)
-    result = _apply_in_full(op, values, attrs)
+    """Compute in a dtype that holds the numbers and lists of the inputs, and round the result."""
+    wide = wider_dtype(inputs, narrow)
+    values = as_values(op, inputs, wide)
+    specs = [
+        value.spec if weak_dtype(item, narrow) is None else Spec(narrow, value.shape)
+        for item, value in zip(inputs, values, strict=True)
+    ]
+    dtype = op.infer(tuple(specs), attrs).dtype
+    if op.variable:  # An update is atomic, so its kernel has to do the widening.
+        return _apply_in_full(op, values, {**attrs, "is_wider": True})
+    # A comparison rounds a number if it can, so that it equals a tensor that was made of it.
+    is_rounded = dtype.kind == "b" and not any(is_lost(item, narrow) for item in inputs)
+    old, new = (wide, narrow) if is_rounded else (narrow, wide)
+    result = _apply_in_full(op, [cast(v, new) if v.dtype == old else v for v in values], attrs)
     return result if result.dtype == dtype else cast(result, dtype)
 
 
@@ -261,8 +264,8 @@ def _access(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Tensor:
         return Tensor(variable._latest._buffer)
 
 
-def as_values(op: Op, inputs: Sequence[Any]) -> list[Any]:
-    """Read variables, and make tensors of arrays and of Python's numbers and lists."""
+def as_values(op: Op, inputs: Sequence[Any], like: DType | None) -> list[Any]:
+    """Read variables, and make tensors of the rest. Numbers and lists take the dtype `like`."""
     values: list[Any] = []
     for position, item in enumerate(inputs):
         if type(item) is Tensor:
@@ -278,23 +281,13 @@ def as_values(op: Op, inputs: Sequence[Any]) -> list[Any]:
                 raise InvalidArgument(f"{op.name}: {item!r} is used outside its graph's with block")
             values.append(item)
         elif position < len(inputs) - len(op.constants):
-            values.append(as_operand(item, weak_dtype(item, _shared_dtype(inputs)), inputs))
+            values.append(as_operand(item, weak_dtype(item, like), inputs))
         elif values_in(item):
             values.append(stacked(item))
         else:
             is_empty = isinstance(item, list | tuple) and not item
             values.append(tensor_on(cpu(0), item, np.int64 if is_empty else None))
     return values
-
-
-def _shared_dtype(inputs: Sequence[Any]) -> DType | None:
-    """Return the dtype that Python's numbers take: a value's, an array's, or a list's of values."""
-    for item in inputs:
-        if isinstance(item, Value) and item.spec.dtype.kind != "b":
-            return item.spec.dtype
-    arrays = [item.dtype for item in inputs if isinstance(getattr(item, "dtype", None), np.dtype)]
-    listed = [own_dtype(item) for item in inputs if values_in(item)]
-    return next((dtype for dtype in (*arrays, *listed) if dtype.kind != "b"), None)
 
 
 Op._apply = apply

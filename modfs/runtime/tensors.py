@@ -26,6 +26,7 @@ from modfs.runtime.operands import (
     stacked,
     values_in,
 )
+from modfs.runtime.ops.numerics import converted
 from modfs.runtime.specs import Array, DType, Spec, as_dtype
 from modfs.runtime.values import Value
 
@@ -205,17 +206,19 @@ def tensor(data: Any, dtype: Any = None) -> Tensor:
         return tensor_on(scopes.chosen_device() or cpu(0), data, dtype)
     wanted = None if dtype is None else as_dtype(dtype)
     # Stacking is what makes the copy.
-    copy = stacked([data], wanted)[0] if isinstance(data, Value) else stacked(data, wanted)
-    placed: Tensor = copy.to(scopes.device or cpu(0).name)
-    return placed
+    copy: Tensor = stacked([data], wanted)[0] if isinstance(data, Value) else stacked(data, wanted)
+    # In a graph, the device may be chosen by the run.
+    return copy if scopes.device or scopes.graph is not None else copy.to(cpu(0).name)
 
 
 def _is_followed(values: list[Value]) -> bool:
     """Whether a tape or a graph would lose something if the contents of some values were copied."""
     if not values:
         return False
-    if scopes.graph is not None and (scopes.is_tracing() or set(map(type, values)) != {Tensor}):
+    if scopes.graph is not None and set(map(type, values)) != {Tensor}:
         return True
+    if scopes.is_tracing():  # A tape may watch them at some call.
+        return any(kind_of(value.dtype) in "fc" for value in values)
     return any(tape._watches(values) for tape in scopes.tapes)
 
 
@@ -226,18 +229,20 @@ def tensor_on(device: Device, data: Any, dtype: Any = None) -> Tensor:
 
 def _copied(data: Any, dtype: DType | None) -> Array:
     if values_in(data):
+        dtype = own_dtype(data) if dtype is None else dtype
         with scopes.overridden(tapes=[], graph=None):
-            return as_array(_with_arrays(data), own_dtype(data) if dtype is None else dtype)
+            return as_array(_with_arrays(data, dtype), dtype)
     array = as_array(data, dtype)
     if dtype is None:
         return array.astype(_natural(array.dtype, hasattr(data, "dtype")), copy=False)
     return array
 
 
-def _with_arrays(data: Any) -> Any:
+def _with_arrays(data: Any, dtype: DType) -> Any:
+    """Put arrays in place of values. They become integers as in a cast, which NumPy's do not."""
     if isinstance(data, Value):
-        return np.asarray(data)
-    return list(map(_with_arrays, data)) if isinstance(data, list | tuple) else data
+        return converted(np, np.asarray(data), dtype) if dtype.kind in "iu" else np.asarray(data)
+    return [_with_arrays(item, dtype) for item in data] if isinstance(data, list | tuple) else data
 
 
 def adopt(array: Array, device: Device, *, owned: bool = True) -> Tensor:

@@ -5,6 +5,7 @@ import pytest
 
 from modfs import runtime as rt
 from modfs.errors import InvalidArgument
+from tests.runtime import modes
 
 pytestmark = pytest.mark.filterwarnings("error")
 eager_and_traced = pytest.mark.parametrize("wrap", [lambda f: f, rt.function], ids=["eager", "fn"])
@@ -144,14 +145,103 @@ def test_numbers_out_of_range_compare_cast_and_differentiate_rightly():
     assert float(tape.gradient(y, w)) == 16
 
 
-def test_number_that_is_too_large_for_an_update_or_an_output_gradient_is_refused():
-    w = rt.Variable(-60000, "float16")
-    with rt.Tape() as tape:
-        y = w * 0.5
-    for use in lambda: w.assign_add(70000), lambda: tape.gradient(y, w, 70000.0):
-        with pytest.raises(InvalidArgument, match="too large for float16"):
-            use()
-    assert float(w) == -60000
+@modes.every_mode
+def test_update_uses_a_number_that_is_too_large_for_its_variable(mode):
+    w, v = rt.Variable([-60000, 0], "float16"), rt.Variable([2.0**127], "float32")
+
+    def program():
+        return [w.assign_add(70000), v.assign_sub([2.0**128])]
+
+    results = modes.run(mode, program)
+    assert [result.dtype for result in results] == [w.dtype, v.dtype]
+    assert [result.tolist() for result in results] == [[10000, np.inf], [-(2.0**127)]]
+
+
+def test_integer_too_large_for_any_dtype_does_not_become_a_float():
+    with pytest.raises(InvalidArgument):
+        rt.add(2**200, 1)
+
+
+def test_update_still_refuses_a_wider_tensor_or_another_shape():
+    w = rt.Variable([1], "float16")
+    for change in rt.tensor(1.0), [1e6, 1e6]:
+        with pytest.raises(InvalidArgument, match="keeps its dtype and its shape"):
+            w.assign_add(change)
+
+
+@eager_and_traced
+@pytest.mark.parametrize(
+    ("weights", "expected"),
+    [([2**16, None], 64.5), ([-(2.0**20), 4], -1022), ([2.0**17, np.float16(2)], 129)],
+)
+def test_output_gradient_may_be_too_large_for_its_target(wrap, weights, expected):
+    w, unused = rt.Variable(1, "float16"), rt.Variable(1.0)
+
+    def run():
+        with rt.Tape() as tape:
+            targets = [w * 2.0**-10, w * 0.5]
+        return tape.gradient(targets, [w, unused], weights)
+
+    grad, nothing = wrap(run)()
+    assert (grad.dtype, float(grad), nothing) == (w.dtype, expected, None)
+
+
+@pytest.mark.parametrize(("dtype", "tiny"), [("float16", 1e-5), ("float32", 1e-40)])
+def test_subnormal_number_equals_a_tensor_that_was_made_of_it(dtype, tiny):
+    x = rt.tensor(tiny, dtype)
+    assert rt.equal(x, tiny) & (x <= tiny) & (x >= tiny) & ~(x < tiny)
+
+
+@eager_and_traced
+def test_list_of_wider_values_is_not_narrowed_before_it_is_used(wrap):
+    def run(half, byte):
+        large = rt.tensor(2.0**20)
+        return half * [large], half * [half, 2.0**20], byte < [rt.tensor(300)], half * [byte]
+
+    results = wrap(run)(rt.tensor(2.0**-10, "float16"), rt.tensor(100, "int8"))
+    assert [r.numpy().tolist() for r in results] == [[1024], [2.0**-20, 1024], [True], [100 / 1024]]
+    assert [r.dtype.name for r in results] == ["float16", "float16", "bool", "float16"]
+
+
+@eager_and_traced
+@pytest.mark.parametrize(
+    ("dtype", "other", "widened"),
+    [
+        ("int8", 300, "int64"),
+        ("uint8", -1, "int64"),
+        ("int8", np.int64(300), "int64"),
+        ("uint8", rt.tensor(2**63, "uint64"), "uint64"),
+        ("float16", 70000, "float32"),
+        ("float16", np.array(1e6), "float32"),
+    ],
+)
+def test_list_is_widened_to_hold_all_its_items(wrap, dtype, other, widened):
+    made = wrap(lambda x: rt.tensor([x, other]))(rt.tensor(1, dtype))
+    assert (made.dtype.name, made.numpy().tolist()) == (widened, [1, int(other)])
+
+
+@modes.every_mode
+def test_tensor_converts_values_to_integers_as_a_cast_does(mode):
+    def program(x):
+        return [rt.tensor(x, "uint8"), rt.tensor([x], "uint8")[0]]
+
+    for result in modes.run(mode, program, np.float32([np.nan, 300, -1.5, 2.5])):
+        assert result.tolist() == [0, 255, 0, 2]
+
+
+def test_tensor_in_a_function_is_made_on_the_device_of_the_call():
+    pair = rt.function(lambda x: rt.tensor([x, 2 * x]))
+    with rt.Context(cpu_devices=2) as context:
+        parallel = rt.ParallelDevice(context, ["/cpu:0", "/cpu:1"])
+        with rt.device(parallel.name):
+            parts = parallel.unpack(pair(parallel.pack([1.0, 3.0])))
+    assert [part.numpy().tolist() for part in parts] == [[1, 2], [3, 6]]
+
+
+def test_copy_of_an_integer_tensor_keeps_its_contents_in_a_trace():
+    count = rt.tensor(1, "int32")
+    head = rt.function(lambda x: x[: int(rt.tensor(count, "int64"))])
+    assert head(rt.tensor([5.0, 6.0])).numpy().tolist() == [5]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])

@@ -6,16 +6,18 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from modfs.caller import warn
 from modfs.errors import Error, FailedPrecondition, Internal, InvalidArgument, Unimplemented
 from modfs.runtime.execution.context import device, scopes
 from modfs.runtime.graphs.graph import Symbol
 from modfs.runtime.op import Op
-from modfs.runtime.operands import overflows
-from modfs.runtime.ops.elementwise import cast_like, wide
+from modfs.runtime.operands import overflows, scale_to_fit
+from modfs.runtime.ops.elementwise import cast, cast_like, wide
 from modfs.runtime.ops.shapes import ones_like
 from modfs.runtime.parallel.device import place_like, route_gradient
-from modfs.runtime.specs import is_floating
+from modfs.runtime.specs import Spec, is_floating
 from modfs.runtime.tensors import Tensor, Variable, as_operand, move
 from modfs.runtime.values import Value
 
@@ -116,10 +118,14 @@ class Tape:
         ):
             backward = _Backward(self._records, self._watched.intersection(keys))
             self._warn_of_exits(targets, backward.needed)
-            for value, weight in zip(targets, weights, strict=True):
-                backward.seed(value, weight)
+            seeds = list(zip(targets, weights, strict=True))
+            # Gradients are linear in the weights, so an excess of theirs can be put back last.
+            scale = max([scale_to_fit(weight, value.dtype) for value, weight in seeds], default=1)
+            for value, weight in seeds:
+                backward.seed(value, weight, scale)
             backward.run()
-            return [backward.gradient_of(key) for key in keys]
+            grads = [backward.gradient_of(key) for key in keys]
+            return [grad if grad is None or scale == 1 else grad * scale for grad in grads]
 
     def _note_exit(self, value: Value, taker: str) -> None:
         if self._watches([value]):
@@ -207,13 +213,15 @@ class _Backward:
                 self.needed.update(value._key for value in record.results if value._key)
         self._grads: dict[Hashable, _Sum] = {}
 
-    def seed(self, target: Value, weight: Any) -> None:
+    def seed(self, target: Value, weight: Any, scale: float) -> None:
         if not is_floating(target.dtype):
             raise InvalidArgument(f"the target is {target.spec}, and only floats have gradients")
         if weight is not None:
             weight = _as_weight(weight, target)
         if target._key in self.needed:
             seed = ones_like(target) if weight is None else weight._alias()
+            if scale != 1:
+                seed = cast_like(cast(seed, "float64") / scale, target)
             self._add(target._key, target, _beside(target, seed))
 
     def run(self) -> None:
@@ -271,11 +279,10 @@ def _colocated(record: _TapedOp) -> AbstractContextManager[None]:
 
 
 def _as_weight(weight: Any, target: Value) -> Any:
-    if overflows(weight, target.dtype):
-        raise InvalidArgument(f"the output gradient {weight!r:.60} is too large for {target.dtype}")
+    dtype = np.dtype(np.float64) if overflows(weight, target.dtype) else target.dtype
     if not isinstance(weight, Value):
-        weight = as_operand(weight, target.dtype)
-    if not target.spec.admits(weight.spec):
+        weight = as_operand(weight, dtype)
+    if not Spec(dtype, target.shape).admits(weight.spec):
         raise InvalidArgument(f"the output gradient is {weight.spec}, not {target.spec}")
     return weight.read() if isinstance(weight, Variable) else weight
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from modfs.runtime.op import Example, define
+from modfs.runtime.ops.numerics import narrowed, stored
 from modfs.runtime.specs import Spec
 
 _VALUES = np.arange(6.0).reshape(2, 3)
@@ -20,10 +21,19 @@ def _assigned(variable: Spec, value: Spec) -> Spec:
     return variable
 
 
-def _updated(variable: Spec, change: Spec) -> Spec:
+def _updated(variable: Spec, change: Spec, *, is_wider: bool = False) -> Spec:
     if variable.dtype.kind == "b":
         raise ValueError("booleans have no arithmetic")
-    return _assigned(variable, change._replace(shape=None) if change.shape == () else change)
+    dtype = variable.dtype if is_wider else change.dtype
+    return _assigned(variable, Spec(dtype, None if change.shape == () else change.shape))
+
+
+def _update(ufunc: str, xp: Any, old: Any, change: Any, is_wider: bool = False, **out: Any) -> Any:
+    """`is_wider` marks a change whose numbers are out of the range of the variable's dtype."""
+    if not is_wider:
+        return getattr(xp, ufunc)(old, change, **out)
+    new = getattr(xp, ufunc)(old.astype(change.dtype), change)
+    return stored(narrowed(new, old.dtype), out.get("out"))
 
 
 def _unchanged(grad: Any, result: Any, x: Any) -> list[Any]:
@@ -44,7 +54,7 @@ define("AssignVariable", lambda xp, old, new: new, _assigned, None, _TWO, variab
 for _name, _ufunc in ("AssignAddVariable", "add"), ("AssignSubVariable", "subtract"):
     define(
         _name,
-        lambda xp, old, change, _ufunc=_ufunc, **out: getattr(xp, _ufunc)(old, change, **out),
+        functools.partial(_update, _ufunc),
         _updated,
         examples=_TWO,
         in_place=True,

@@ -13,6 +13,7 @@ from modfs.runtime.dispatch import as_values
 from modfs.runtime.execution.buffers import Buffer
 from modfs.runtime.execution.context import Context, device, scopes
 from modfs.runtime.op import OPS, Op, definer
+from modfs.runtime.operands import shared_dtype
 from modfs.runtime.ops.elementwise import CAST, cast_like, equal, wide
 from modfs.runtime.ops.numerics import accumulator, is_narrow
 from modfs.runtime.ops.shapes import zeros_like
@@ -108,7 +109,7 @@ class _CrossDeviceOp(Op):
     def __call__(self, *inputs: Any, **attrs: Any) -> Any:
         with device(None):
             read = [value.read() if isinstance(value, Variable) else value for value in inputs]
-            values = as_values(self, read)
+            values = as_values(self, read, shared_dtype(read))
             if scopes.graph is not None:
                 return super().__call__(*values, **attrs)
             tapes = [tape for tape in scopes.tapes if tape._watches(values)]
