@@ -80,8 +80,8 @@ class Generator:
         return self._draw(random.INTEGERS, shape, low=rules.plain(low), high=rules.plain(high))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what a checkpoint stores of it."""
-        return {"state": self._state}
+        """Return the state as it is now, which is what a checkpoint stores."""
+        return {"state": self._state.read()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved state. The variable stays the same, so traced functions follow.

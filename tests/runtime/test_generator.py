@@ -116,6 +116,20 @@ def test_checkpoint_resumes_a_function_that_was_traced_already(tmp_path):
     assert bits(traced(other)) == bits(draws(saved))
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, rt.function], ids=["eager", "function"])
+def test_state_dict_is_a_snapshot_that_rewinds_the_generator(wrap):
+    random = rt.Generator(3)
+
+    def twice():
+        state = random.state_dict()
+        first = random.uniform(4)
+        random.load_state_dict(state)
+        return first, random.uniform(4)
+
+    first, second = wrap(twice)()
+    assert bits([first]) == bits([second])
+
+
 def test_stored_graph_goes_on_from_its_generators_state(tmp_path):
     random = rt.Generator(3)
     with rt.Graph() as graph:
