@@ -97,8 +97,8 @@ class ParallelDevice(Mirror):
             reduction: `sum`, `mean` or `max`.
 
         Raises:
-            InvalidArgument: The reduction is another, or does not take the dtype, as a mean does
-                not take integers.
+            InvalidArgument: The reduction is another, or does not take the dtype, as a mean takes
+                only floats.
         """
         return _ALL_REDUCE(tensor, parallel=self.name, reduction=reduction)[0]
 
@@ -194,7 +194,7 @@ def _find_with_count(parallel: str, count: int) -> Mirror:
 def _reduced_spec(x: Spec, *, parallel: str, reduction: str) -> tuple[Spec]:
     if reduction not in _COMBINERS:
         raise ValueError(f"the reduction must be one of {', '.join(_COMBINERS)}")
-    if reduction == "mean" and not (is_floating(x.dtype) or x.dtype.kind == "c"):
+    if reduction == "mean" and not is_floating(x.dtype):
         raise ValueError("a mean needs floats; cast first")
     OPS[_COMBINERS[reduction]].shape_rule(x, x)
     return (Spec(x.dtype, x.shape),)

@@ -160,6 +160,7 @@ def test_bad_arguments_are_named(context, parallel):
         "one shape": lambda: parallel.pack([[1.0], [1.0, 2.0]]),
         "sum, mean, max": lambda: parallel.all_reduce(1.0, "product"),
         "needs floats": lambda: parallel.all_reduce(1, "mean"),
+        "AllReduce.*complex64.*needs floats": lambda: parallel.all_reduce(1j, "mean"),
     }.items():
         with pytest.raises(InvalidArgument, match=reason):
             call()
