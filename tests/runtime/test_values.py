@@ -134,6 +134,18 @@ def test_gradient_warns_of_a_watched_value_that_was_assigned_and_read_back(write
         assert tape.gradient(through, w).numpy().tolist() == [1]
 
 
+def test_assignment_earns_a_warning_only_if_the_target_is_made_from_it():
+    w, average, copy = rt.Variable(2.0), rt.Variable(0.0), rt.Variable(0.0)
+    with rt.Tape() as tape:
+        for _ in range(2):  # As batch normalization does, in a layer that is called twice.
+            average.assign(0.5 * average + 0.5 * w)
+        copy.assign(average)
+        without, through = w * 3 + rt.stop_gradient(average), w + copy
+    assert float(tape.gradient(without, w)) == 3
+    with pytest.warns(UserWarning, match="an assignment took"):
+        tape.gradient(through, w)
+
+
 def test_looking_at_values_inside_a_tape_earns_no_warning():
     w = rt.Variable(2.0)
     with rt.Tape() as tape:

@@ -57,7 +57,6 @@ class Tape:
         self._records: list[_TapedOp] = []
         self._watched: set[Hashable] = set()
         self._exits: list[_Exit] = []
-        self._assigned: dict[Hashable, Value] = {}
 
     def __enter__(self) -> Self:
         if self in scopes.tapes:
@@ -111,10 +110,11 @@ class Tape:
         keys = [source._key for source in _listed(sources, "a source")]
 
         graph = next((value.node.graph for value in targets if isinstance(value, Symbol)), None)
+        # The caller's device would change how many times a gradient that has replicas counts.
+        may_have_replicas = graph or scopes.graph or scopes.context._gradient_route()
         with (
             graph if graph is not None and scopes.graph is None else nullcontext(),
-            # The caller's device could replicate a gradient, which would then count many times.
-            device(None),
+            device(None) if may_have_replicas else nullcontext(),
         ):
             backward = _Backward(self._records, self._watched.intersection(keys))
             self._warn_of_exits(targets, backward.needed)
@@ -132,27 +132,22 @@ class Tape:
             description = f"{taker} took the contents of a {value.spec} that the tape watches"
             self._exits.append(_Exit(value._key, len(self._records), description))
 
-    def _note_access(self, op: Op, variable: Value, given: Value | None = None, *_: Value) -> None:
-        """What is written to a variable leaves the tape, which matters once it is read back."""
-        if given is not None and given._key in self._watched:
-            self._assigned[variable._key] = given
-        elif op.variable == "assign":
-            self._assigned.pop(variable._key, None)
-        elif op.variable == "read" and variable._key in self._assigned:
-            self._note_exit(self._assigned.pop(variable._key), "an assignment")
-
     def _warn_of_exits(self, targets: Sequence[Value], needed: set[Hashable]) -> None:
         """Warn of contents that depend on a source, and from which a target may have been made."""
+        keys = {target._key for target in targets}
         first = next((taken for taken in self._exits if taken.key in needed), None)
-        if first is None:
+        earlier = self._records[: first.position] if first else []
+        if first and not keys <= {value._key for record in earlier for value in record.results}:
+            description = first.description
+        elif not keys.isdisjoint(_made_from_assignments(self._records, needed)):
+            description = "an assignment took the contents of a value that the tape watches"
+        else:
             return
-        earlier = {v._key for record in self._records[: first.position] for v in record.results}
-        if not earlier.issuperset(target._key for target in targets):
-            warn(
-                f"{first.description} before the target was computed, and no gradient flows "
-                "through them; use the runtime's ops, or rt.stop_gradient if that is meant",
-                UserWarning,
-            )
+        warn(
+            f"{description} before the target was computed, and no gradient flows through them; "
+            "use the runtime's ops, or rt.stop_gradient if that is meant",
+            UserWarning,
+        )
 
     def _follow(self, value: Value) -> None:
         if value._key is None:
@@ -168,8 +163,6 @@ class Tape:
     def _record(
         self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], result: Any
     ) -> None:
-        if op.variable:
-            self._note_access(op, *inputs)
         results = result if op.expand else (result,)
         # Complex results are followed so that a path through one is refused, not taken for none.
         inexact = [value for value in results if is_floating(value.dtype) or _is_complex(value)]
@@ -268,6 +261,22 @@ class _Backward:
             self._grads[key].add(grad)
         else:
             self._grads[key] = _Sum(value, grad)
+
+
+def _made_from_assignments(records: Sequence[_TapedOp], needed: set[Hashable]) -> set[Hashable]:
+    """Return the keys of what was computed from a variable while it held any of `needed`."""
+    holders: set[Hashable] = set()
+    found: set[Hashable] = set()
+    for op, _, _, results, keys, _ in records:
+        if op.variable in ("assign", "update"):
+            variable, given = keys[0], keys[-1]
+            if given in needed or given in found:
+                holders.add(variable)
+            elif op.variable == "assign":
+                holders.discard(variable)
+        elif (op.variable and keys[0] in holders) or not found.isdisjoint(keys):
+            found.update(value._key for value in results if value._key)
+    return found
 
 
 def _colocated(record: _TapedOp) -> AbstractContextManager[None]:

@@ -129,6 +129,16 @@ def test_an_op_with_no_kernel_says_so():
             rt.exp(x)
 
 
+def test_gradient_can_be_taken_on_the_cpu_for_a_device_that_lacks_its_kernels():
+    with rt.Context() as context:
+        w = rt.Variable(rt.tensor(3.0).to(context.add_device(Limited("WherePositive"))))
+        with rt.Tape() as tape:
+            y = rt.relu(w)
+        with rt.device(ZERO):
+            grad = tape.gradient(y, w)
+        assert (grad.device, float(grad)) == (LIMITED, 1)
+
+
 @either_mode
 @pytest.mark.parametrize("placement", ["silent", "explicit"])
 def test_soft_placement_uses_the_cpu_and_keeps_a_variables_device(asynchronous, placement):
