@@ -7,6 +7,7 @@ hides and sweeps what the other's killed writers left.
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -72,15 +73,13 @@ class LocalBridge(Bridge):
         return self._disk.open_write(path, options)
 
     def create_dir(self, path: str) -> None:
-        with self.at(path) as name:
-            self.fs.mkdir(name, create_parents=False)
+        self._disk.create_dir(path)
 
     def create_dirs(self, path: str, durable: bool) -> None:
         self._disk.create_dirs(path, durable)
 
     def delete_file(self, path: str) -> None:
-        with self.at(path) as name:
-            self.fs.rm_file(name)
+        self._disk.delete_file(path)  # It knows what each kernel says of a directory.
 
     def delete_version(self, path: str, version: Hashable) -> None:
         self._disk.delete_version(path, version)
@@ -89,8 +88,7 @@ class LocalBridge(Bridge):
         self._disk.sync_dir(path)
 
     def delete_dir(self, path: str) -> None:
-        with self.at(path) as name:
-            self.fs.rmdir(name)
+        self._disk.delete_dir(path)
 
     def delete_tree(self, path: str) -> None:
         # fsspec's rm stops at the first failure.
@@ -104,5 +102,9 @@ class LocalBridge(Bridge):
 
     def _refuse_stream(self, name: str) -> None:
         """Refuse a device or a pipe, whose opening may wait for its other end."""
-        if os.path.exists(name) and not (os.path.isfile(name) or os.path.isdir(name)):
+        try:
+            mode = os.stat(name).st_mode  # One look, since the file may be deleted meanwhile.
+        except OSError:
+            return  # Opening it will say what is wrong.
+        if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
             raise FailedPrecondition("is not a regular file; use file://", self.uri(name))
