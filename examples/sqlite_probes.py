@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import os
 import sqlite3
+import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -35,6 +36,9 @@ class SQLiteProbes(Probes):
             FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
         with closing(_connect(directory)) as database:
             return int(database.execute(query).fetchone()[0])
+
+    def spare_store(self, directory: str) -> str:
+        return f"sqlite://spare-{uuid.uuid4().hex}"
 
 
 def _connect(directory: str) -> sqlite3.Connection:

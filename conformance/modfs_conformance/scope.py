@@ -9,6 +9,7 @@ _WITHOUT = {
     "power_cut": "power loss: a store that keeps nothing on disk would pass (no power_cut probe)",
     "outage": "a back end that fails for a moment (no outage probe)",
     "usage": "space that is lost where no listing shows it (no usage probe)",
+    "spare_store": "changes at the very root of a store (no spare_store probe)",
     LARGE: "offsets past 2 and 4 GiB, and listings of over 10,000 entries (no --large)",
 }
 _READ_ONLY = "any file or listing larger than those in the tree, and any failure of the store"

@@ -18,6 +18,7 @@ from modfs import Capability
 from modfs import uri as uris
 from modfs.errors import FailedPrecondition, NotADirectory
 from modfs.registry import options
+from modfs_conformance.probes.interface import Probes
 from modfs_conformance.results import Outcome, Report, Scope, counted
 from modfs_conformance.scope import scope_of
 
@@ -113,6 +114,10 @@ class StoreTarget:
     @pytest.fixture
     def scratch(self, tmp_path: Path) -> Path:
         return tmp_path
+
+    @pytest.fixture
+    def disk(self, root: str, probes: Probes) -> Path:
+        return Path(probes.local_path(root))
 
     @pytest.fixture
     def seed(self) -> int:

@@ -1,5 +1,16 @@
 """The areas that take longest. `make test` runs them once, and `make test-large` everywhere."""
 
-HEAVY_AREAS = "failures", "kills", "leaks", "litter", "pages", "races", "sizes"
+HEAVY_AREAS = (
+    "descriptors",
+    "failures",
+    "kills",
+    "leaks",
+    "litter",
+    "mounts",
+    "overtaking",
+    "pages",
+    "races",
+    "sizes",
+)
 LIGHT = f"not ({' or '.join(HEAVY_AREAS)})"
 """A `-k` expression for all the others."""

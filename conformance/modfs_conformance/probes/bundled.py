@@ -1,11 +1,13 @@
-"""The probes of the bundled plugins. A store in memory has no back end, and so has none."""
+"""The probes of the bundled plugins."""
 
 from __future__ import annotations
 
+import uuid
 from contextlib import AbstractContextManager
 
-from modfs_conformance.probes.disk import DiskProbes
+from modfs_conformance.probes.disk import PosixProbes
 from modfs_conformance.probes.interface import Probes
+from modfs_conformance.probes.memory import MemoryProbes
 from modfs_gcs.server import Server
 
 
@@ -26,9 +28,15 @@ class LocalServerProbes(Probes):
     def usage(self, directory: str) -> int:
         return self._server.usage()
 
+    def spare_store(self, directory: str) -> str:
+        self._server.create_bucket(name := uuid.uuid4().hex)
+        return f"gs://{name}"
+
 
 def probes_for(scheme: str, server: Server | None = None) -> Probes | None:
     """Return the probes that fit a scheme. `server` is the local one, if `gs://` is on it."""
     if scheme in ("file", "fsspec+file"):
-        return DiskProbes()
+        return PosixProbes()
+    if scheme == "memory":
+        return MemoryProbes()
     return LocalServerProbes(server) if scheme == "gs" and server else None

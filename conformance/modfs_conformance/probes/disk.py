@@ -64,6 +64,13 @@ class DiskProbes(Probes):
         return sum(path.stat().st_size for path in _local(directory).rglob("*") if path.is_file())
 
 
+class PosixProbes(DiskProbes):
+    """For `file://`, and for plugins that write through it."""
+
+    def local_path(self, directory: str) -> str:
+        return str(_local(directory))
+
+
 _Inode = tuple[int, int]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-NAMES = "outage", "power_cut", "usage"
+NAMES = "outage", "power_cut", "usage", "spare_store", "local_path"
 
 
 class Probes:
@@ -45,6 +45,27 @@ class Probes:
         """Return the bytes that the back end holds, with staging and unfinished uploads.
 
         Only differences count. Leave out space that is free for the store to use again.
+
+        Args:
+            directory: Where the check works.
+        """
+        raise NotImplementedError
+
+    def spare_store(self, directory: str) -> str:
+        """Make a new, empty store of the same scheme, and return its URI, such as `mine://new`.
+
+        A check writes and deletes at its very root, and may leave a few small files there.
+
+        Args:
+            directory: Where the check works.
+        """
+        raise NotImplementedError
+
+    def local_path(self, directory: str) -> str:
+        """Return where a directory is on this machine, for the checks of links, locks and syncs.
+
+        Supply this only for a plugin that claims all that the contract says of a disk, and makes
+        its system calls through `os` and `fcntl`.
 
         Args:
             directory: Where the check works.

@@ -42,6 +42,8 @@ class ProbeHost:
             result = getattr(self._probes, call.method)(call.directory)
             if call.method == "usage":
                 return int(result)
+            if call.method in ("spare_store", "local_path"):
+                return str(result)
             self._block.enter_context(result)
         except Exception as error:
             return ProbeFailed("".join(traceback.format_exception(error)))
@@ -66,6 +68,12 @@ class HostedProbes(Probes):
 
     def usage(self, directory: str) -> int:
         return int(self._ask(ProbeCall("usage", directory)))
+
+    def spare_store(self, directory: str) -> str:
+        return str(self._ask(ProbeCall("spare_store", directory)))
+
+    def local_path(self, directory: str) -> str:
+        return str(self._ask(ProbeCall("local_path", directory)))
 
     @contextmanager
     def _block(self, method: str, directory: str) -> Iterator[None]:

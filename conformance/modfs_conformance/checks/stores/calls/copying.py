@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -19,9 +21,11 @@ from modfs.abi import (
     WriteOptions,
 )
 from modfs.errors import (
+    AlreadyExists,
     Changed,
     Error,
     FailedPrecondition,
+    Internal,
     InvalidArgument,
     IsADirectory,
     NotADirectory,
@@ -30,6 +34,7 @@ from modfs.errors import (
 from modfs.files.location import locate
 from modfs_conformance.checks.stores._content import MIB, noise
 from modfs_conformance.checks.stores._trees import LONG, digest, files_in, write_files
+from modfs_conformance.declare import needs
 
 OLD, NEW = b"the old and longer content", b"new"
 TREE = {"a": b"1", "empty": b"", "run[1]/b": b"2", "run1/b": b"3", "run1/deep/c d": b"4"}
@@ -97,6 +102,53 @@ def test_progress_adds_up_to_the_size(root: str, scratch: Path, direction: str) 
     modfs.copy(f"{here}/file", f"{there}/file", progress=lambda *report: reports.append(report))
     assert reports == sorted(reports)
     assert reports[-1] == (LONG, LONG)
+
+
+def _copy_within(root: str, options: WriteOptions, progress: Callable[[int], None]) -> None:
+    source, target = locate(f"{root}/source"), locate(f"{root}/copy")
+    target.change(target.fs.copy_from, source.fs, source.path, target.path, options, progress)
+
+
+@pytest.mark.modfs_safety
+@pytest.mark.parametrize("size", [1, 1000, LONG])
+def test_size_hint_of_a_copy_may_be_wrong(root: str, size: int) -> None:
+    """Whatever `size_hint` says, `copy_from` copies the whole file and reports each byte once."""
+    modfs.write_bytes(f"{root}/source", data := noise(size))
+    for hint in size, size - 1, size + 1, size // 2, None:
+        counts: list[int] = []
+        _copy_within(root, WriteOptions(WriteMode.REPLACE, size_hint=hint), counts.append)
+        assert (digest(modfs.read_bytes(f"{root}/copy")), sum(counts)) == (digest(data), size)
+        modfs.remove(f"{root}/copy")
+
+
+def test_cancelled_copy_of_a_small_file_leaves_no_litter(root: str) -> None:
+    """A small copy that is cancelled is whole or is not there, and leaves nothing to sweep."""
+
+    def cancel(count: int) -> None:
+        raise Cancelled
+
+    modfs.write_bytes(f"{root}/source", NEW)
+    with pytest.raises(Internal, match="Cancelled"):
+        _copy_within(root, WriteOptions(WriteMode.REPLACE, size_hint=len(NEW)), cancel)
+    assert files_in(root) in ({"source": NEW}, {"source": NEW, "copy": NEW})
+    assert locate(root).sweep(float("-inf"), dry_run=True) == []
+
+
+@needs(Capability.EXCLUSIVE_CREATE)
+@pytest.mark.parametrize("moment", ["before", "meanwhile"])
+def test_copy_in_mode_x_never_replaces(root: str, moment: str) -> None:
+    """`copy_from` in mode CREATE replaces no file, even one that appears while it copies."""
+
+    def rival(count: int = 0) -> None:
+        modfs.write_bytes(f"{root}/copy", OLD)
+
+    modfs.write_bytes(f"{root}/source", NEW)
+    if moment == "before":
+        rival()
+    with suppress(AlreadyExists):  # Progress may be told only once the copy is there.
+        _copy_within(root, WriteOptions(WriteMode.CREATE, size_hint=len(NEW)), rival)
+        assert moment != "before", "expected AlreadyExists, seen success"
+    assert files_in(root) == {"source": NEW, "copy": OLD}
 
 
 def test_copy_keeps_neither_mode_nor_mtime(root: str, scratch: Path) -> None:
@@ -198,10 +250,19 @@ class _OneFile(FileSystem):
         return self._reader
 
 
-def _copy_from(reader: RandomAccessFile, uri: str) -> None:
+def _copy_from(reader: RandomAccessFile, uri: str) -> int:
+    """Copy from a filesystem that no plugin knows, and return the progress that was reported."""
     source, target = _OneFile(reader), locate(uri)
+    counts: list[int] = []
     options = WriteOptions(WriteMode.REPLACE, size_hint=reader.stat.size)
-    target.change(target.fs.copy_from, source, "/file", target.path, options, lambda count: None)
+    target.change(target.fs.copy_from, source, "/file", target.path, options, counts.append)
+    return sum(counts)
+
+
+def test_foreign_source_is_copied_once(root: str) -> None:
+    """`copy_from` takes a file of any filesystem, and reports each of its bytes once."""
+    assert _copy_from(_ShortReader(LONG), f"{root}/file") == LONG
+    assert files_in(root) == {"file": digest(bytes(LONG))}
 
 
 def test_failed_copy_keeps_destination(root: str) -> None:

@@ -122,6 +122,15 @@ def test_empty_file_and_empty_directory_are_told_apart(root: str) -> None:
     assert (modfs.is_dir(f"{root}/data"), modfs.is_dir(f"{root}/file")) == (True, False)
 
 
+def test_marker_holds_no_data(root: str) -> None:
+    """In an `ObjectStore`, the marker that `mkdir` makes is an empty object."""
+    place = locate(f"{root}/dir")
+    place.create_dir()
+    if list_objects := getattr(place.fs, "list_objects", None):
+        entries = list_objects(f"{place.path[1:]}/", False)
+        assert [entry for entry in entries if entry.stat and entry.stat.size] == []
+
+
 @pytest.mark.parametrize("method", ["list_dir", "list_tree"])
 def test_entries_agree_with_stat(root: str, method: str) -> None:
     """An entry's kind, and any stat that comes with it, are what `stat` says of that path."""

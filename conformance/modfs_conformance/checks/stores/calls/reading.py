@@ -81,6 +81,15 @@ def test_read_is_short_only_at_the_end(root: str) -> None:
             assert_same(bytes(buffer), expected.ljust(size, b"?"), f"the buffer from {offset}")
 
 
+def test_any_offset_past_the_end_gives_nothing(root: str) -> None:
+    """A read at an offset that no file could reach gives no bytes, and is no error."""
+    uri, _ = _file(root, 10)
+    with closing(locate(uri).open_read()) as file:
+        for offset in 2**31, 2**32 + 1, 2**63 - 8, 2**63 - 1, 2**63, 2**64 + 1:
+            assert file.read_into(offset, memoryview(bytearray(8))) == 0
+            assert modfs.read_bytes(uri, offset) == b""
+
+
 @pytest.mark.parametrize("size", [0, UNBUFFERED - 1, UNBUFFERED, UNBUFFERED + 1, _SIZE])
 def test_sequential_reads_give_the_whole_file(root: str, size: int) -> None:
     """Reading in pieces gives the whole file, then nothing, however often it is asked."""

@@ -10,6 +10,7 @@ import pytest
 import modfs
 from modfs import Capability
 from modfs.errors import AlreadyExists, NotFound, Unimplemented
+from modfs.files.location import locate
 from modfs_conformance.checks.stores._content import (
     MIB,
     NEW,
@@ -59,6 +60,7 @@ def test_create_never_replaces(root: str, size: int) -> None:
         file.write(noise(size + 1, seed=1))
     assert_same(modfs.read_bytes(uri), noise(size))
     assert modfs.listdir(root) == ["file"]
+    assert locate(root).sweep(float("-inf"), dry_run=True) == []
 
 
 @needs(Capability.EXCLUSIVE_CREATE)

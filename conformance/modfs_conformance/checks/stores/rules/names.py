@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import suppress
+
 import pytest
 
 import modfs
 from modfs import uri as uris
-from modfs.errors import InvalidArgument, Unimplemented
+from modfs.errors import InvalidArgument, IsADirectory, Unimplemented
 from modfs_conformance.checks.stores._content import NEW, files_below, plant, refused
 
 # Each name stands beside those that a careless store would take it for.
@@ -49,6 +52,29 @@ def test_each_name_is_its_own_directory(root: str, names: list[str]) -> None:
     assert modfs.listdir(root) == []
 
 
+_MAKERS: dict[str, Callable[[str, str], object]] = {
+    "write": lambda source, uri: modfs.write_bytes(uri, NEW),
+    "copy": lambda source, uri: modfs.copy(source, uri),
+    "rename": lambda source, uri: modfs.rename(source, uri),
+    "mkdir": lambda source, uri: modfs.mkdir(uri),
+    "makedirs": lambda source, uri: modfs.makedirs(uri),
+}
+
+
+@pytest.mark.parametrize("call", _MAKERS)
+@pytest.mark.parametrize(
+    "name",
+    [".modfs-0123456789abcdef.tmp", chr(0xD800), chr(0xDFFF)],
+    ids=["staging", "d800", "dfff"],
+)
+def test_name_is_listed_or_refused(root: str, name: str, call: str) -> None:
+    """A name that the store would hide, or cannot hold, is InvalidArgument."""
+    plant(root, "source", "dir/")
+    with suppress(InvalidArgument):
+        _MAKERS[call](f"{root}/source", f"{root}/dir/{name}")
+        assert modfs.listdir(f"{root}/dir") == [name]
+
+
 def test_odd_names_are_copied_and_renamed(root: str) -> None:
     """Copies and renames take both of their names literally."""
     source, copy, renamed = "a b+%41#?é", "b b+%42#?é", "c c+%43#?é"
@@ -86,6 +112,15 @@ def test_directory_may_end_in_a_slash(root: str) -> None:
     assert modfs.listdir(f"{root}/dir/") == ["file"]
     modfs.rmtree(f"{root}/dir/")
     assert modfs.listdir(root) == []
+
+
+@pytest.mark.parametrize("call", ["write", "copy"])
+def test_final_slash_never_makes_a_nameless_file(root: str, call: str) -> None:
+    """A write to a missing name with a final slash is IsADirectory, or makes that file."""
+    plant(root, "source")
+    with suppress(IsADirectory):
+        _MAKERS[call](f"{root}/source", f"{root}/name/")
+        assert sorted(files_below(root)) == ["name", "source"]
 
 
 def test_dot_dot_never_leaves_the_authority(root: str) -> None:
