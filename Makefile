@@ -3,7 +3,7 @@
 PYTHON ?= python3
 IN_PARALLEL = --numprocesses auto --maxprocesses 4 --dist loadscope
 
-.PHONY: help demo test test-integrations test-servers test-large soak lint bench
+.PHONY: help demo test test-integrations test-servers test-large soak mutants lint bench
 
 help:
 	@echo "make demo               save and load a real model, on disk and on a local gs:// server"
@@ -12,6 +12,7 @@ help:
 	@echo "make test-servers       run the tests against servers that others wrote"
 	@echo "make test-large         run the tests that download large models or move gigabytes"
 	@echo "make soak               search for races in runs; SCHEDULES=20000 or MINUTES=10 says how long"
+	@echo "make mutants            score the conformance suite on mutants; ONLY=sqlite picks some"
 	@echo "make lint               check style, formatting, types and the direction of imports"
 	@echo "make bench              measure against peers; ONLY='files startup' picks groups"
 
@@ -35,6 +36,9 @@ soak: .venv/.installed
 	@.venv/bin/python -m tests.simulator --first $(or $(FIRST),0) \
 		$(if $(MINUTES),--minutes $(MINUTES),--schedules $(or $(SCHEDULES),20000))
 
+mutants: .venv-mutants/.installed
+	@.venv-mutants/bin/python -m tests.mutants $(ONLY)
+
 lint: .venv/.installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -46,6 +50,7 @@ bench: .venv-bench/.installed
 
 .venv/.installed: EXTRA = test
 .venv-integrations/.installed: EXTRA = integrations
+.venv-mutants/.installed: EXTRA = mutants
 .venv-demo/.installed: EXTRA = demo
 .venv-bench/.installed: EXTRA = bench
 
