@@ -137,7 +137,8 @@ class Bridge(FileSystem):
     def create_dir(self, path: str) -> None:
         if self._stat_if_any(path):
             raise AlreadyExists("a file or directory has that name", self.uri(path))
-        self.require_writable(path)
+        if not self._flat or path == "/":
+            self._require_dir(_parent(path), path)
         with self.at(path) as name:
             self.fs.mkdir(name)
         if not self._stat_if_any(path):

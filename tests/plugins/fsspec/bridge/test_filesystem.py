@@ -123,3 +123,18 @@ def test_a_back_end_that_cannot_delete_is_read_only(tmp_path):
         assert modfs.read_bytes("zip:///d/a") == b"inside"
     finally:
         modfs.configure("zip://", storage_options=None)
+
+
+def test_makedirs_succeeds_though_a_rival_makes_it_just_after_the_first_look(
+    stranger, tmp_path, monkeypatch
+):
+    def info(self, path, **options):
+        try:
+            return LocalFileSystem.info(self, path, **options)
+        finally:
+            if path.endswith("/new"):
+                (tmp_path / "new").mkdir(exist_ok=True)
+
+    monkeypatch.setattr(Stranger, "info", info)
+    modfs.makedirs(f"{stranger}/new")
+    assert modfs.is_dir(f"{stranger}/new")
