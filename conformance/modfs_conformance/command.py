@@ -33,6 +33,9 @@ class _Conformance(Command):
     """Settles the plugins and the roots first, since options belong to their schemes."""
 
     def invoke(self, ctx: click.Context) -> Any:
+        for path in filter(None, map(ctx.params.get, ("json_file", "junit_xml"))):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("")  # A bad path fails now, and no earlier pass outlives a broken run.
         for module in "pytest", "hypothesis":
             if importlib.util.find_spec(module) is None:
                 raise click.ClickException(
@@ -176,11 +179,6 @@ def conformance(
     from modfs_conformance.store import StoreTarget
 
     _take_time_to_stop()
-    renderers = {json_file: files.as_json, junit_xml: files.as_junit_xml}
-    for path in filter(None, renderers):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("")  # A bad path fails now, and no earlier pass outlives a broken run.
-
     required = functools.reduce(operator.or_, require, NONE)
     settings = runner.RunOptions(timeout, keyword.strip(), required, exitfirst, large)
     own_probes = _load_probes(probes) if probes else None
@@ -197,14 +195,15 @@ def conformance(
     reports = []
     failed = False
     for target in targets:
+        if failed and exitfirst:
+            reports.append(runner.pass_over(target))
+            continue
         settings = settings._replace(probes=own_probes or probes_for(target.scheme, server))
         with terminal.progress_bar(target.label) as progress:
             reports.append(runner.examine(target, settings, progress))
         failed |= bool(reports[-1].having(Outcome.FAILED))
-        if failed and exitfirst:
-            break
 
-    for file, render in renderers.items():
+    for file, render in (json_file, files.as_json), (junit_xml, files.as_junit_xml):
         if file:
             file.write_text(render(reports), "utf-8")
     terminal.show(reports, seed, time.monotonic() - started)

@@ -21,7 +21,11 @@ def scope_of(report: Report, complete: bool) -> Scope:
     passed = [result.findings for result in report.having(Outcome.PASSED)]
     used = {result.check.aid for result in ran}
     if Capability.WRITE in report.capabilities:
-        untested = [words for aid, words in _WITHOUT.items() if aid not in report.aids]
+        untested = [
+            words if aid not in report.aids else words.partition(" (no ")[0]
+            for aid, words in _WITHOUT.items()
+            if aid not in used
+        ]
     else:
         untested = [_READ_ONLY]
     if not complete:

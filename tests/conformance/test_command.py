@@ -33,6 +33,11 @@ class Mine(PosixFileSystem):
             raise RuntimeError("no directories today")
         super().create_dirs(path, durable)
 
+    def open_append(self, path):
+        if self.flaw == "late-import":
+            import bulky
+        return super().open_append(path)
+
     def read_bytes(self, *args):
         if self.flaw == "hang":
             time.sleep(600)
@@ -152,6 +157,31 @@ def test_bad_arguments_fail_in_one_line(conformance, directory, arguments, messa
     assert result.returncode != 0
     assert message in result.stderr
     assert result.stderr.count("\n") == 1
+
+
+def test_roots_after_the_first_failure_are_reported_as_not_judged(conformance, directory):
+    result = conformance(directory / "missing", directory, "-x")
+    assert [target["checkpoints"] for target in result.targets] == [
+        "not judged: the root could not be tested",
+        "not judged: the run stopped before this one",
+    ]
+
+
+def test_no_earlier_report_outlives_a_plugin_that_cannot_be_loaded(conformance, tmp_path):
+    (tmp_path / "mine.py").write_text("import no_such_library")
+    (tmp_path / "out").mkdir()
+    for name in "r.json", "r.xml":
+        (tmp_path / "out" / name).write_text('{"targets": "safe"}')
+    assert conformance("--plugin", "mine.py", "mine://", "--junit-xml", "out/r.xml").returncode
+    assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["", ""]
+
+
+def test_full_disk_spoils_no_module_that_a_plugin_imports(conformance, directory, tmp_path):
+    (tmp_path / "bulky.py").write_text(f"TABLE = {'x' * 1_000_000!r}")
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path), "PYTHONDONTWRITEBYTECODE": ""}
+    result = conformance(*mine(directory, "late-import"), "-k", "full_disk", env=environment)
+    assert outcomes(result.targets[0]) == {"passed"}
+    subprocess.run([sys.executable, "-c", "import bulky"], cwd=tmp_path, check=True)
 
 
 def test_ctrl_c_cleans_up(directory):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import importlib.util
 import inspect
 import pickle
+import signal
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -14,6 +16,8 @@ from typing import Any, NamedTuple
 
 from modfs.errors import InvalidArgument
 from modfs_conformance.probes.interface import Probes
+
+_LONGEST_TIMER = 1e8
 
 
 class ProbeCall(NamedTuple):
@@ -24,7 +28,7 @@ class ProbeCall(NamedTuple):
 
 
 class ProbeFailed(Exception):
-    """A probe raised. That is no fault of the plugin, but the check cannot pass."""
+    """A probe raised or hung. That is no fault of the plugin, but the check cannot pass."""
 
 
 class ProbeHost:
@@ -34,24 +38,56 @@ class ProbeHost:
         self._probes = probes
         self._block = ExitStack()
 
-    def answer(self, call: ProbeCall) -> object:
+    def answer(self, call: ProbeCall, timeout: float) -> object:
+        """Return what the probe does, or a `ProbeFailed` if it raises or takes too long."""
         try:
-            if call.method == "end":
-                self.end()
-                return None
-            result = getattr(self._probes, call.method)(call.directory)
-            if call.method == "usage":
-                return int(result)
-            if call.method in ("spare_store", "local_path"):
-                return str(result)
-            self._block.enter_context(result)
+            with _time_limit(timeout):
+                return self._call(call)
+        except _Hung as hang:
+            stack = "".join(traceback.format_tb(hang.__traceback__)[:-1])
+            probe = "a probe's end" if call.method == "end" else f"the {call.method} probe"
+            return ProbeFailed(f"{probe} hung, and timed out after {timeout:g} s\n{stack}")
         except Exception as error:
             return ProbeFailed("".join(traceback.format_exception(error)))
+
+    def end(self, timeout: float) -> str:
+        """End the open block, so that a worker that dies in an outage leaves none behind.
+
+        Returns why that failed, or nothing.
+        """
+        failure = self.answer(ProbeCall("end"), timeout)
+        return f"A probe could not end, so the store may be down: {failure}" if failure else ""
+
+    def _call(self, call: ProbeCall) -> object:
+        if call.method == "end":
+            self._block.close()
+            return None
+        result = getattr(self._probes, call.method)(call.directory)
+        if call.method == "usage":
+            return int(result)
+        if call.method in ("spare_store", "local_path"):
+            return str(result)
+        self._block.enter_context(result)
         return None
 
-    def end(self) -> None:
-        """End the open block, so that a worker that dies in an outage leaves none behind."""
-        self._block.close()
+
+class _Hung(BaseException):
+    """Not an `Exception`, so that a probe which retries whatever fails is stopped too."""
+
+
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Raise `_Hung` in a block that takes longer. Only the main thread can be interrupted."""
+
+    def expire(number: int, frame: object) -> None:
+        raise _Hung
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, expire))
+            earlier = signal.setitimer(signal.ITIMER_REAL, min(seconds, _LONGEST_TIMER))
+            stack.callback(signal.setitimer, signal.ITIMER_REAL, *earlier)
+        yield
 
 
 class HostedProbes(Probes):

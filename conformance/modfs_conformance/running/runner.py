@@ -128,7 +128,7 @@ def examine(
     target: ConformanceTarget, settings: RunOptions, progress: Callable[[Check, int, int], None]
 ) -> Report:
     """Run the checks on a target. `progress` is told of each, its place, and their number."""
-    report = Report(target.uri, target.scheme, target.label, subject=target.subject)
+    report = _blank_report(target)
     complete = not settings.keyword
     with Harness(
         target, settings.timeout, settings.keyword, large=settings.large, probes=settings.probes
@@ -141,7 +141,8 @@ def examine(
             report.verdict = "not judged: the root could not be tested"
             return report
         report.capabilities, report.aids = harness.capabilities, harness.aids
-        report.untested_by_probes = settings.probes.untested if settings.probes else ()
+        untested = settings.probes.untested if settings.probes else ()
+        report.untested_by_probes = [untested] if isinstance(untested, str) else untested
         report.results += [_check_declared(one, report.capabilities) for one in settings.required]
         for place, check in enumerate(checks):
             if settings.stop_at_failure and report.having(Outcome.FAILED):
@@ -154,6 +155,17 @@ def examine(
     report.verdict = target.verdict(report, complete)
     report.scope = target.scope(report, complete)
     return report
+
+
+def pass_over(target: ConformanceTarget) -> Report:
+    """Return the report on a target that the run did not reach."""
+    report = _blank_report(target)
+    report.verdict = "not judged: the run stopped before this one"
+    return report
+
+
+def _blank_report(target: ConformanceTarget) -> Report:
+    return Report(target.uri, target.scheme, target.label, subject=target.subject)
 
 
 def _check_declared(capability: Capability, declared: Capability) -> Result:

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+from modfs.caller import warn
 from modfs.errors import FailedPrecondition, InvalidArgument
 from modfs.files.travel import Setup
 from modfs_conformance.probes.interface import Probes
@@ -107,12 +108,14 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
                     if isinstance(message, Reply):
                         return message
                     asked = time.monotonic()
-                    self._connection.send(self._probe_host.answer(message))
+                    self._connection.send(self._probe_host.answer(message, timeout))
                     deadline += time.monotonic() - asked  # A slow restart is not the plugin's hang.
         except (EOFError, ConnectionError):
             process.join(timeout)
         except BaseException:
             self._kill()  # Ctrl-C: nothing may still be writing when the clean-up starts.
+            if failure := self._probe_host.end(timeout):
+                warn(failure, RuntimeWarning)
             raise
         if process.exitcode is None:
             os.kill(process.pid, session.DUMP_STACKS)
@@ -123,7 +126,8 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         else:
             fate = f"The process crashed: it exited with status {process.exitcode}."
         self._kill()
-        return Reply(failure=section("What happened", [fate]))
+        lines = [fate, *self._probe_host.end(timeout).splitlines()]
+        return Reply(failure=section("What happened", lines))
 
     def _kill(self) -> None:
         process, self._process = self._process, None
@@ -133,7 +137,6 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             process.kill()  # It may not have had its own group yet.
             process.join()
             self._connection.close()
-        self._probe_host.end()
 
     def _clear_records(self) -> None:
         for name in session.JOURNAL, session.OUTPUT:

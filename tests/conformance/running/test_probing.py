@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from contextlib import contextmanager
 from xml.etree import ElementTree
 
@@ -64,6 +65,42 @@ def test_probe_that_raises_fails_its_check_and_says_why(results):
     assert results["broken_probe"].outcome is Outcome.FAILED
     assert "ProbeFailed" in results["broken_probe"].detail
     assert "the meter is broken" in results["broken_probe"].detail
+
+
+class Unruly(Probes):
+    @contextmanager
+    def outage(self, directory):
+        yield
+        raise RuntimeError("the server stays down")
+
+    def usage(self, directory):
+        time.sleep(20)
+        return 0
+
+
+def test_probe_that_hangs_or_cannot_end_fails_that_check_alone(tmp_path):
+    store = StoreTarget(tmp_path, seed=0)
+    store.checks = "tests.conformance.probed_checks"
+    options = RunOptions(timeout=2, keyword="broken_probe or crash", probes=Unruly())
+    hung, crashed = examine(store, options, lambda *_: None).results
+    assert "the usage probe hung, and timed out after 2 s" in hung.detail
+    assert "crashed" in crashed.detail
+    assert "the server stays down" in crashed.detail
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_untested_may_be_one_sentence(tmp_path):
+    store, probes = StoreTarget(tmp_path, seed=0), Recording()
+    store.checks, probes.untested = "tests.conformance.probed_checks", "a flood"
+    options = RunOptions(timeout=60, keyword="usage_is", probes=probes)
+    assert "a flood" in examine(store, options, lambda *_: None).scope.not_tested
+
+
+def test_aid_that_no_check_used_tested_nothing():
+    report = Report("/", "file", "", ~Capability(0), aids=frozenset({"power_cut", "large"}))
+    untested = " ".join(StoreTarget("/", 0).scope(report, False).not_tested)
+    assert all(words in untested for words in ("power loss", "4 GiB"))
+    assert "no --large" not in untested
 
 
 def test_check_without_its_aid_names_it(results):

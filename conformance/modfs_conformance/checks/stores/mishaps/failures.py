@@ -5,9 +5,11 @@ from __future__ import annotations
 import errno
 import os
 import resource
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -53,11 +55,13 @@ def bench(root: str) -> Iterator[Bench]:
 @contextmanager
 def _limited(kind: int, limit: int) -> Iterator[None]:
     before = resource.getrlimit(kind)
-    resource.setrlimit(kind, (limit, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(kind, before)
+    # Or a module that is imported meanwhile is cached cut short, and can never be imported again.
+    with mock.patch.object(sys, "dont_write_bytecode", True):
+        resource.setrlimit(kind, (limit, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(kind, before)
 
 
 @contextmanager

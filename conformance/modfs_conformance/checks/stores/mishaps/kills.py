@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -41,24 +42,29 @@ def _replace(top: str, fatal_step: int | None, record: Path) -> None:
     record.write_text(str(steps))
 
 
-def _kill_throughout(root: str, record: Path, is_fork_safe: bool) -> None:
+def _kill_throughout(root: str, record: Path, is_fork_safe: bool) -> bool:
+    """Return whether there was time for every kill."""
     if is_fork_safe:
         import_plugin_for(root)
     is_killed(partial(_replace, f"{root}/spared", None, record), "the write")
     steps, deadline = int(record.read_text()), time.monotonic() + _SECONDS
     # From the end, where the commit is, in case time runs out.
     for step in range(steps - 1, -1, -max(1, -(-steps // _MOST_KILLS))):
-        is_killed(partial(_replace, f"{root}/{step}", step, record), "the write")
         if time.monotonic() > deadline:
-            return
+            return False
+        is_killed(partial(_replace, f"{root}/{step}", step, record), "the write")
+    return True
 
 
 @needs(Capability.ATOMIC_REPLACE | Capability.CROSS_PROCESS)
 @pytest.mark.modfs_safety
 @patience(5)
-def test_kill_inside_a_write_leaves_old_or_new(root: str, scratch: Path) -> None:
+def test_kill_inside_a_write_leaves_old_or_new(
+    root: str, scratch: Path, caveat: Callable[[str], None]
+) -> None:
     """Wherever in the plugin's own code a writer is killed, the file is the old or the new."""
-    elsewhere(_kill_throughout, root, scratch / "steps", has(root, Capability.FORK_SAFE))
+    if not elsewhere(_kill_throughout, root, scratch / "steps", has(root, Capability.FORK_SAFE)):
+        caveat("the store was too slow for a writer to be killed in the early part of a write")
     for step in modfs.listdir(root):
         found = files_in(f"{root}/{step}")
         assert found in ({"file": OLD}, {"file": digest(_NEW)}), f"after a kill at step {step}"
