@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import pickle
 import signal
+import sys
 import tempfile
+import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -19,6 +21,7 @@ from typing import Any, NoReturn
 from modfs.files.travel import Setup
 
 _SECONDS_TO_EXIT = 1.0
+_SECONDS_FOR_HANDLERS = 10.0
 _IMPORTED_ONCE = [__name__, "modfs.checkpoint", "numpy.random", "numpy.testing", "pytest"]
 _socket_directory: Path | None = None
 
@@ -27,17 +30,21 @@ class Child(AbstractContextManager["Child"]):
     """Calls a function in another process. Leaving the block kills it.
 
     That is an interpreter that has never used a plugin, and needs a module-level function. With
-    `fork`, it is a copy of this process.
+    `fork`, it is a copy of this process. With `exits`, it ends as a program does, by running its
+    exit handlers and finalizers, which others skip.
     """
 
-    def __init__(self, function: Callable[..., Any], *args: Any, fork: bool = False) -> None:
+    def __init__(
+        self, function: Callable[..., Any], *args: Any, fork: bool = False, exits: bool = False
+    ) -> None:
         call = partial(function, *args)
         if not fork:  # It is unpickled only once the plugins are loaded.
             call = partial(_set_up_and_call, Setup.capture(), pickle.dumps(call))
-        context: Any = get_context("fork" if fork else _start_method(_socket_directory))
+        method = "fork" if fork else "spawn" if exits else _start_method(_socket_directory)
+        context: Any = get_context(method)
         self._results, sender = context.Pipe(duplex=False)
         self._process = context.Process(target=_run, args=(sender, call))
-        self._is_fork = fork
+        self._seconds_to_exit = _SECONDS_FOR_HANDLERS if exits else _SECONDS_TO_EXIT * fork
         with warnings.catch_warnings(action="ignore"):  # Forking beside threads is the point.
             self._process.start()
         sender.close()
@@ -56,8 +63,7 @@ class Child(AbstractContextManager["Child"]):
         except EOFError:
             self._process.join()
             raise ChildProcessError(f"the child died, status {self._process.exitcode}") from None
-        if self._is_fork:  # What it does to its parent's files as it exits is under test too.
-            self._process.join(_SECONDS_TO_EXIT)
+        self._process.join(self._seconds_to_exit)  # What it does to files as it exits counts too.
         if not succeeded:
             raise value
         return value
@@ -78,6 +84,19 @@ def die() -> NoReturn:
     """End this process as `kill -9` does."""
     os.kill(os.getpid(), signal.SIGKILL)
     raise AssertionError("SIGKILL did not end the process")
+
+
+def fork_and_exit() -> None:
+    """Fork a child that at once calls `sys.exit`, and wait for it. For a `Child` that `exits`."""
+    with warnings.catch_warnings(action="ignore"):  # Forking beside threads is the point.
+        pid = os.fork()
+    if pid == 0:
+        sys.exit()
+    deadline = time.monotonic() + _SECONDS_FOR_HANDLERS
+    while os.waitpid(pid, os.WNOHANG)[0] == 0:
+        if time.monotonic() > deadline:  # A library waits for a thread that the child lacks.
+            os.kill(pid, signal.SIGKILL)
+        time.sleep(0.01)
 
 
 def start_quickly(directory: Path) -> None:

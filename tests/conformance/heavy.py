@@ -3,6 +3,7 @@
 HEAVY_AREAS = (
     "descriptors",
     "failures",
+    "freshness",
     "kills",
     "leaks",
     "litter",
@@ -11,6 +12,7 @@ HEAVY_AREAS = (
     "pages",
     "races",
     "sizes",
+    "wear",
 )
 LIGHT = f"not ({' or '.join(HEAVY_AREAS)})"
 """A `-k` expression for all the others."""

@@ -106,6 +106,7 @@ MEANT = {
         "deletes-before-replacing": "readers_never_see_part_of_a_replacement[write]",
         "rename-takes-two-steps": "rename_is_one_step",
         "create-races": "one_racing_creator_wins",
+        "makedirs-stops-at-rivals-parent": "racing_makedirs_each_make_their_own",
     },
     "processes": {
         "falsely-cross-process": "processes_see_each_others_commits",
@@ -113,6 +114,8 @@ MEANT = {
         "falsely-fork-safe": "forked_child_writes",
         "create-locks-one-process": "one_racing_process_creates_the_file",
         "killed-writer-leaves-part": "killed_writer_publishes_nothing",
+        "spools-until-any-exit": "ordinary_exit_ends_no_file_wrongly",
+        "commits-at-exit": "ordinary_exit_ends_no_file_wrongly",
     },
     "conditions": {
         "ignores-condition": "only_the_current_version_matches[write]",
@@ -141,6 +144,7 @@ MEANT = {
         "unpacks-archives": "content_means_nothing_to_the_store[gzip]",
         "large-reads-share-position": "one_reader_serves_large_reads_at_once",
         "pins-only-small-files": "large_reader_is_pinned_too",
+        "fetches-pieces-unpinned": "large_read_is_of_one_version",
         "parts-drop-conditions": "large_write_that_must_not_land_does_not[condition]",
         "large-append-jumps-queue": "large_appends_follow_in_order",
         "joins-thirty-two-parts": "log_takes_many_flushes",
@@ -155,6 +159,7 @@ MEANT = {
     "pages": {
         "drops-full-last-page": "listing_is_whole_at_the_edge_of_every_page",
         "mangled-page-token": "listing_is_whole_at_the_edge_of_every_page",
+        "stops-at-page-without-files": "page_may_hold_nothing_but_directories",
     },
     "paths": {
         "cuts-long-keys": "path_is_its_own_or_refused[path-1200]",
@@ -206,6 +211,19 @@ MEANT = {
         "keeps-replaced-files": "space_comes_back",
         "sweep-only-lists": "space_of_a_killed_writer_comes_back",
     },
+    "freshness": {
+        "rename-keeps-old-checksum": "every_view_shows_a_change[rename]",
+        "reuses-open-map": "every_view_shows_a_change[write]",
+        "trusts-size-of-cached-file": "every_view_shows_a_change_from_elsewhere",
+        "rename-forgets-counter": "no_change_brings_a_version_back[rename-away]",
+    },
+    "bystanders": {
+        "abort-deletes-new-log": "abort_undoes_nothing_of_a_rival[append]",
+        "rename-clears-whole-destination": (
+            "call_on_a_file_spares_the_directory_of_that_name[rename-onto]"
+        ),
+    },
+    "wear": {"refusal-keeps-connection": "store_works_after_many_bad_endings[create-again]"},
     "stat_cache": {"keeps-own-stat-cache": "lag_is_bounded_by_the_age"},
     "checkpoints": {"flips-bit-when-durable": "round_trip"},
     "sequences": {

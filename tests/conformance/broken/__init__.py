@@ -5,6 +5,7 @@ import re
 import modfs
 from modfs.abi import FileSystem
 from tests.conformance.broken import (
+    aftermath,
     conditions,
     limits,
     listing,
@@ -35,7 +36,7 @@ def _filesystems(*modules):
 
 SOUND = _filesystems(sound)
 BROKEN = _filesystems(
-    writing, reading, listing, naming, sharing, conditions, limits, rare_races, mishaps
+    writing, reading, listing, naming, sharing, conditions, limits, rare_races, mishaps, aftermath
 )
 
 

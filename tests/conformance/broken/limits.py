@@ -258,3 +258,21 @@ class OverwritesSideFile(Flat):
         super().put(key, data, options)
         if key.endswith(".lock"):
             self._objects.pop(key)
+
+
+class StopsAtPageWithoutFiles(Flat):
+    def list_dir(self, path):
+        entries = sorted(super().list_dir(path))
+        for start in range(0, len(entries), self.page_size):
+            yield from (page := entries[start : start + self.page_size])
+            if all(entry.is_dir for entry in page):
+                return
+
+
+class FetchesPiecesUnpinned(Flat):
+    def read_bytes(self, path, offset, length):
+        fetch, step = super().read_bytes, 16 * MIB
+        if length is not None:
+            return fetch(path, offset, length)
+        starts = range(offset, self.stat(path).size, step)
+        return b"".join([fetch(path, start, step) for start in starts])

@@ -1,6 +1,7 @@
 """Races that are lost only now and then, on a path that few calls take."""
 
 import itertools
+import os
 import threading
 import time
 from contextlib import suppress
@@ -116,3 +117,13 @@ class AppendRacesRarely(Flat):
             content = self.file._content() + self.file._pending
             _gap()
             return self.fs._set(self.path[1:], content)
+
+
+class MakedirsStopsAtRivalsParent(Disk):
+    def create_dirs(self, path, durable):
+        if not os.path.isdir(path):
+            with suppress(AlreadyExists):
+                if not os.path.isdir(parent := os.path.dirname(path)):
+                    super().create_dirs(os.path.dirname(parent), durable)
+                    self.create_dir(parent)
+                self.create_dir(path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 import sys
 import threading
@@ -10,7 +11,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+from unittest import mock
 
 import modfs
 from modfs.errors import AlreadyExists
@@ -55,6 +57,24 @@ def watched(action: Callable[[], object], look: Callable[[], object]) -> None:
 
 
 @contextmanager
+def _profiled(hook: Callable[[Any, str, Any], None]) -> Iterator[None]:
+    previous = sys.getprofile()
+    _set_profile(hook)
+    try:
+        yield
+    finally:
+        _set_profile(previous)
+
+
+def _set_profile(hook: Any) -> None:
+    while True:
+        try:
+            return sys.setprofile(hook)
+        except RuntimeError:  # Python 3.11 refuses while another thread is setting its own.
+            time.sleep(0)
+
+
+@contextmanager
 def slow_motion(calls: int = 300) -> Iterator[None]:
     """Pause this thread before each of its next function calls.
 
@@ -68,12 +88,8 @@ def slow_motion(calls: int = 300) -> Iterator[None]:
             calls -= 1
             time.sleep(0.0005)
 
-    previous = sys.getprofile()
-    sys.setprofile(pause)
-    try:
+    with _profiled(pause):
         yield
-    finally:
-        sys.setprofile(previous)
 
 
 @contextmanager
@@ -86,12 +102,53 @@ def jostled() -> Iterator[None]:
             time.sleep(0)
 
     odds = 0.3 * chance() ** 3  # Some runs dawdle and most hurry, so that one overtakes another.
-    previous = sys.getprofile()
-    sys.setprofile(give_way)
-    try:
+    with _profiled(give_way):
         yield
-    finally:
-        sys.setprofile(previous)
+
+
+def interrupt_evenly(call: Callable[[], object], rival: Callable[[], object], times: int) -> None:
+    """Repeat `call`, and have `rival` pass it at points that are spread from its start to its end.
+
+    A point is a function call, in this thread or in any that the plugin starts meanwhile.
+    """
+    steps, stop = itertools.count(), -1
+    run_thread = threading.Thread.run
+    reached, passed = threading.Event(), threading.Event()
+
+    def step(frame: object, event: str, argument: object) -> None:
+        if event == "call" and next(steps) == stop:
+            reached.set()
+            passed.wait(MEETING_TIMEOUT)
+
+    def run_in_steps(thread: threading.Thread) -> None:
+        with _profiled(step):
+            run_thread(thread)
+
+    def overtake() -> None:
+        reached.wait()
+        try:
+            rival()
+        finally:
+            passed.set()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(rival).result()  # Its thread starts now, and so takes no steps.
+        with mock.patch.object(threading.Thread, "run", run_in_steps):
+            with _profiled(step):
+                call()
+            length = next(steps)
+            for number in range(1, times + 1):
+                reached.clear()
+                passed.clear()
+                overtaking = pool.submit(overtake)
+                steps, stop = itertools.count(), length * number // (times + 1)
+                try:
+                    with _profiled(step):
+                        call()
+                finally:
+                    stop = -1
+                    reached.set()
+                overtaking.result()
 
 
 def try_to_create(uri: str, data: bytes, meet: Callable[[], object]) -> bool:

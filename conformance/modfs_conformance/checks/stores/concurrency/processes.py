@@ -15,7 +15,7 @@ from modfs.errors import Changed, FailedPrecondition
 from modfs_conformance.checks.stores._content import noise
 from modfs_conformance.checks.stores._racing import MEETING_TIMEOUT, RACERS, meet_at, try_to_create
 from modfs_conformance.checks.stores._trees import LONG, digest, files_in, write_files
-from modfs_conformance.children import Child, die, elsewhere
+from modfs_conformance.children import Child, die, elsewhere, fork_and_exit
 from modfs_conformance.declare import lacks, needs
 
 OLD, NEW = b"old", b"new and longer"
@@ -213,3 +213,26 @@ def test_child_leaves_its_parents_writer_alone(root: str, ending: str) -> None:
             assert digest(modfs.read_bytes(f"{root}/file")) == OLD
         file.write(data[LONG:])
     assert files_in(root) == {"file": digest(data)}
+
+
+_left_open: list[object] = []
+
+
+def _outlive_a_child_and_exit(root: str) -> None:
+    data = noise(2 * LONG)
+    modfs.write_bytes(f"{root}/read", data)
+    with modfs.open(f"{root}/written", "wb") as writer, modfs.open(f"{root}/read", "rb") as reader:
+        writer.write(data[:LONG])
+        fork_and_exit()
+        writer.write(reader.read()[LONG:])
+    _left_open.append(unfinished := modfs.open(f"{root}/unfinished", "wb"))
+    unfinished.write(data)
+
+
+@pytest.mark.modfs_safety
+@needs(Capability.CROSS_PROCESS)
+def test_ordinary_exit_ends_no_file_wrongly(root: str) -> None:
+    """Exit handlers publish no unfinished file, and a forked child's spare its parent's files."""
+    with Child(_outlive_a_child_and_exit, root, exits=True) as child:
+        child.result()
+    assert files_in(root) == dict.fromkeys(["read", "written"], digest(noise(2 * LONG)))

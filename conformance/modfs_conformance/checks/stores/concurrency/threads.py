@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from contextlib import closing, suppress
+from functools import partial
 
 import pytest
 
@@ -15,6 +16,7 @@ from modfs_conformance.checks.stores._content import noise
 from modfs_conformance.checks.stores._racing import (
     MEETING_TIMEOUT,
     at_once,
+    jostled,
     slow_motion,
     try_to_create,
     watched,
@@ -187,3 +189,15 @@ def test_racing_makedirs_all_succeed(root: str) -> None:
 
     at_once(THREADS, make)
     assert files_in(root) == {f"a/b/c/{number}": b"" for number in range(THREADS)}
+
+
+def test_racing_makedirs_each_make_their_own(root: str) -> None:
+    """Threads that race to make different directories, with the same parents, each get theirs."""
+
+    def make(race: int, number: int) -> None:
+        with jostled() if race % 4 else slow_motion():
+            modfs.makedirs(uri := f"{root}/{race}/a/{number}")
+        assert locate(uri).stat().is_dir
+
+    for race in range(12):
+        at_once(3, partial(make, race))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import pytest
 
 import modfs
@@ -37,3 +39,14 @@ def test_listing_is_whole_at_the_edge_of_every_page(root: str) -> None:
     assert sorted(entry.name for entry in locate(top).list_tree()) == sorted(below)
     modfs.rmtree(top)
     assert modfs.listdir(root) == ["a", "m-", "m.txt", "m0", "z"]
+
+
+@pytest.mark.modfs_safety
+@patience(5)
+def test_page_may_hold_nothing_but_directories(root: str) -> None:
+    """A listing goes on past a whole page of subdirectories, be they empty or not."""
+    names = [f"{number:04d}" for number in range(_PAGES[-1])]
+    paths = [f"{name}/{'file' * (number % 2)}" for number, name in enumerate(names)]
+    map_in_threads(partial(plant, root), [*paths, "last"], 4)
+    listed = sorted((entry.name, entry.is_dir) for entry in locate(root).list_dir())
+    assert listed == [*((name, True) for name in names), ("last", False)]

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import gc
 import gzip
+import itertools
 import tracemalloc
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +33,12 @@ from modfs_conformance.checks.stores._content import (
     numbered,
     refused,
 )
-from modfs_conformance.checks.stores._racing import at_once, jostled, slow_motion
+from modfs_conformance.checks.stores._racing import (
+    at_once,
+    interrupt_evenly,
+    jostled,
+    slow_motion,
+)
 from modfs_conformance.declare import needs, patience
 
 pytestmark = [pytest.mark.modfs_safety, patience(10)]
@@ -190,6 +197,32 @@ def test_large_reader_is_pinned_too(root: str) -> None:
         for offset, size in (_PARTS - 10, 10), (0, _PARTS):
             with suppress(Changed):
                 _assert_reads(file, offset, size, data)
+
+
+@needs(Capability.PINNED_READ | Capability.ATOMIC_REPLACE)
+def test_large_read_is_of_one_version(root: str) -> None:
+    """With PINNED_READ, a read that is fetched in pieces never joins those of two versions."""
+    place, size = locate(f"{root}/file"), 17 * MIB
+    versions = [big()[shift : shift + size] for shift in (0, 1)]
+    for number, data in enumerate(versions):
+        modfs.write_bytes(f"{root}/{number}", data)
+    sources = itertools.cycle([f"{root}/0", f"{root}/1"])
+
+    def read_into() -> bytearray:
+        with closing(place.open_read()) as file:
+            del (buffer := bytearray(size))[file.read_into(0, memoryview(buffer)) :]
+        return buffer
+
+    def assert_whole(read: Callable[[], bytes | bytearray]) -> None:
+        with suppress(Changed):
+            is_whole = read() in versions
+            assert is_whole, "a read gave parts of two versions"
+
+    def replace() -> None:
+        modfs.copy(next(sources), place.given)
+
+    interrupt_evenly(partial(assert_whole, place.read_bytes), replace, times=8)
+    interrupt_evenly(partial(assert_whole, read_into), replace, times=4)
 
 
 @pytest.mark.parametrize(
