@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,14 +31,16 @@ from modfs.runtime.specs import DType, Spec
 from modfs.runtime.tensors import Tensor, Variable, as_operand, tensor_on
 from modfs.runtime.values import Value
 
+_HOST = cpu(0)
+_MOST_CACHED_SCALARS = 256
 _ndarray, _new = np.ndarray, object.__new__
 
 
 def apply(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
     """Run an op, or add it to the graph that is being built.
 
-    It hands on all but the commonest case: one or two computed tensors on one CPU, outside every
-    scope. There a small op costs what these lines do, so they have no loop and make few calls.
+    It hands on all but the commonest case: one or two computed tensors, variables or numbers on one
+    CPU, outside every scope. There a small op costs what these lines do, so they make few calls.
     """
     count = len(inputs)
     if count == 2:
@@ -46,14 +49,21 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
         x = y = inputs[0]
     else:
         return _apply_to_operands(op, inputs, attrs)
+    now = scopes.__dict__  # Each look at a thread-local has to find the thread.
+    is_scoped = now["graph"] is not None or now["tapes"] or now["device"] or now["partitioner"]
+    is_special = is_scoped or op.expand or op.variable or op.constants
     if type(x) is not Tensor or type(y) is not Tensor:
-        return _apply_to_operands(op, inputs, attrs)
+        if is_special or count == 1:
+            return _apply_to_operands(op, inputs, attrs)
+        x = x if type(x) is Tensor else _at_hand(x, y)
+        y = y if type(y) is Tensor else _at_hand(y, x)
+        if x is None or y is None:
+            return _apply_to_operands(op, inputs, attrs)
+        inputs = x, y
     first, second = x._buffer, y._buffer
     a, b, device = first.data, second.data, first.device
-    now = scopes.__dict__  # Each look at a thread-local has to find the thread.
     if (
-        (now["graph"] is not None or now["tapes"] or now["device"] or now["partitioner"])
-        or (op.expand or op.variable or op.constants or not now["context"]._is_plain)
+        (is_special or not now["context"]._is_plain)
         or (type(device) is not CPU or second.device is not device)
         or (a is None or b is None or x._moved or y._moved)
     ):
@@ -85,6 +95,24 @@ def apply(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
     result.spec = handle.spec = spec
     handle._buffer, result.holds, handle._moved = result, 1, False
     return handle
+
+
+def _at_hand(item: Any, other: Any) -> Tensor | None:
+    """Return a tensor for a variable, or for a Python number beside one or beside a tensor."""
+    if type(item) is Variable:
+        return item._snapshot()
+    other = other._latest if type(other) is Variable else other
+    # A cache would take -0.0 for 0.0.
+    is_number = type(item) is int or (type(item) is float and item)
+    if is_number and type(other) is Tensor and other._buffer.device is _HOST:
+        return _scalar(item, other.spec.dtype)
+    return None
+
+
+@functools.lru_cache(_MOST_CACHED_SCALARS, typed=True)
+def _scalar(number: float, dtype: DType) -> Tensor | None:
+    is_usual = dtype.kind != "b" and weak_dtype(number, dtype) is not None
+    return as_operand(number, dtype) if is_usual and not is_out_of_range(number, dtype) else None
 
 
 def _apply_to_operands(op: Op, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> Any:

@@ -132,7 +132,8 @@ def as_array(data: Any, dtype: DType | None) -> Array:
 
 def overflows(data: Any, dtype: DType) -> bool:
     """Whether a Python number, or one in a list, is finite and too large for a float dtype."""
-    return dtype in _NORMAL_RANGES and _any_outside(data, 0, _NORMAL_RANGES[dtype][1])
+    may_overflow = dtype in _NORMAL_RANGES and not values_in(data)
+    return may_overflow and _any_outside(data, 0, _NORMAL_RANGES[dtype][1])
 
 
 def is_lost(data: Any, dtype: DType) -> bool:
@@ -178,7 +179,7 @@ def _any_outside(data: Any, low: float, high: float) -> bool:
     """Whether the size of any of Python's numbers is outside a range, and not 0 or infinite."""
     if type(data) is float or type(data) is int:
         return 0 < abs(data) < low or high < abs(data) < math.inf
-    if hasattr(data, "dtype") or values_in(data):
+    if hasattr(data, "dtype"):
         return False
     sizes = _sizes(data)
     return bool((((sizes < low) | (high < sizes)) & (sizes > 0) & (sizes < math.inf)).any())

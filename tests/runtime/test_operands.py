@@ -157,6 +157,22 @@ def test_update_uses_a_number_that_is_too_large_for_its_variable(mode):
     assert [result.tolist() for result in results] == [[10000, np.inf], [-(2.0**127)]]
 
 
+def test_numbers_that_are_equal_keep_their_own_meanings():
+    x, n = rt.Variable([1.0]), rt.tensor([1])
+    assert [np.signbit((x * zero).numpy()[0]) for zero in (0.0, -0.0, 0)] == [False, True, False]
+    assert (n * 2).dtype == np.int64
+    with pytest.raises(InvalidArgument, match="differ"):
+        n * 2.0
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_no_result_is_written_over_a_number_that_is_used_again(asynchronous):
+    with rt.Context(asynchronous=asynchronous):
+        kept = rt.tensor(1.0)
+        results = [3.0 + x for x in (kept, rt.move(rt.tensor(1.0)), rt.move(kept + 0), kept)]
+        assert list(map(float, results)) == [4] * 4
+
+
 def test_integer_too_large_for_any_dtype_does_not_become_a_float():
     with pytest.raises(InvalidArgument):
         rt.add(2**200, 1)
