@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -14,6 +14,7 @@ from modfs.dtypes import RUNTIME_DTYPES
 from modfs.errors import InvalidArgument
 from modfs.runtime.ops.building import stack
 from modfs.runtime.ops.elementwise import cast
+from modfs.runtime.ops.numerics import converted
 from modfs.runtime.specs import Array, DType, is_floating, limits
 from modfs.runtime.values import Value
 
@@ -35,6 +36,12 @@ def values_in(data: Any) -> list[Value]:
     if isinstance(data, _LISTS):
         return [part for part in _parts(data) if isinstance(part, Value)]
     return [data] if isinstance(data, Value) else []
+
+
+def map_values(change: Callable[[Value], Any], data: Any) -> Any:
+    if isinstance(data, _LISTS):
+        return [map_values(change, item) for item in data]
+    return change(data) if isinstance(data, Value) else data
 
 
 def _parts(data: Any, depth: int = 0) -> Iterator[Any]:
@@ -117,6 +124,15 @@ def stacked(data: Any, dtype: DType | None = None) -> Any:
     if values_in(data):
         return stack([stacked(item, dtype) for item in data])
     return as_array(data, dtype)
+
+
+def contents(data: Any, dtype: DType) -> Array:
+    """Make one array of lists that hold values, which become integers as they would in `cast`."""
+
+    def read(value: Value) -> Any:
+        return converted(np, np.asarray(value), dtype) if dtype.kind in "iu" else np.asarray(value)
+
+    return as_array(map_values(read, data), dtype)
 
 
 def as_array(data: Any, dtype: DType | None) -> Array:

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -21,12 +22,14 @@ from modfs.runtime.op import OPS
 from modfs.runtime.operands import (
     DEFAULT_DTYPES,
     as_array,
+    contents,
     kind_of,
+    map_values,
     own_dtype,
     stacked,
     values_in,
 )
-from modfs.runtime.ops.numerics import converted
+from modfs.runtime.ops.state import COPY_LIKE
 from modfs.runtime.specs import Array, DType, Spec, as_dtype
 from modfs.runtime.values import Value
 
@@ -205,21 +208,24 @@ def tensor(data: Any, dtype: Any = None) -> Tensor:
     if not _is_followed(values_in(data)):
         return tensor_on(scopes.chosen_device() or cpu(0), data, dtype)
     wanted = None if dtype is None else as_dtype(dtype)
-    # Stacking is what makes the copy.
-    copy: Tensor = stacked([data], wanted)[0] if isinstance(data, Value) else stacked(data, wanted)
-    # In a graph, the device may be chosen by the run.
-    return copy if scopes.device or scopes.graph is not None else copy.to(cpu(0).name)
+    # These ops run on the chosen device, which a graph may not know yet, or else on the CPU.
+    placed = map_values(partial(COPY_LIKE, tensor_on(cpu(0), False)), data)
+    # Stacking is what gives it a buffer of its own.
+    copy: Tensor = stacked([placed], wanted)[0]
+    return copy
 
 
 def _is_followed(values: list[Value]) -> bool:
-    """Whether a tape or a graph would lose something if the contents of some values were copied."""
+    """Whether a tape, a graph or replicas would lose something if values' contents were copied."""
     if not values:
         return False
     if scopes.graph is not None and set(map(type, values)) != {Tensor}:
         return True
     if scopes.is_tracing():  # A tape may watch them at some call.
         return any(kind_of(value.dtype) in "fc" for value in values)
-    return any(tape._watches(values) for tape in scopes.tapes)
+    chosen = scopes.chosen_device()
+    has_replicas = chosen is not None and chosen.route_gradient is not None
+    return has_replicas or any(tape._watches(values) for tape in scopes.tapes)
 
 
 def tensor_on(device: Device, data: Any, dtype: Any = None) -> Tensor:
@@ -229,20 +235,12 @@ def tensor_on(device: Device, data: Any, dtype: Any = None) -> Tensor:
 
 def _copied(data: Any, dtype: DType | None) -> Array:
     if values_in(data):
-        dtype = own_dtype(data) if dtype is None else dtype
         with scopes.overridden(tapes=[], graph=None):
-            return as_array(_with_arrays(data, dtype), dtype)
+            return contents(data, own_dtype(data) if dtype is None else dtype)
     array = as_array(data, dtype)
     if dtype is None:
         return array.astype(_natural(array.dtype, hasattr(data, "dtype")), copy=False)
     return array
-
-
-def _with_arrays(data: Any, dtype: DType) -> Any:
-    """Put arrays in place of values. They become integers as in a cast, which NumPy's do not."""
-    if isinstance(data, Value):
-        return converted(np, np.asarray(data), dtype) if dtype.kind in "iu" else np.asarray(data)
-    return [_with_arrays(item, dtype) for item in data] if isinstance(data, list | tuple) else data
 
 
 def adopt(array: Array, device: Device, *, owned: bool = True) -> Tensor:

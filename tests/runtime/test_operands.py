@@ -245,13 +245,37 @@ def test_tensor_converts_values_to_integers_as_a_cast_does(mode):
         assert result.tolist() == [0, 255, 0, 2]
 
 
-def test_tensor_in_a_function_is_made_on_the_device_of_the_call():
-    pair = rt.function(lambda x: rt.tensor([x, 2 * x]))
+@eager_and_traced
+def test_tensor_of_values_is_made_on_the_chosen_device(wrap):
+    pair = wrap(lambda x: rt.tensor([x, 2 * x]))
     with rt.Context(cpu_devices=2) as context:
         parallel = rt.ParallelDevice(context, ["/cpu:0", "/cpu:1"])
         with rt.device(parallel.name):
             parts = parallel.unpack(pair(parallel.pack([1.0, 3.0])))
     assert [part.numpy().tolist() for part in parts] == [[1, 2], [3, 6]]
+
+
+@eager_and_traced
+def test_tensor_of_replicas_is_otherwise_on_the_cpu_and_counts_once(wrap):
+    w = rt.Variable(3.0)
+    with rt.Context(cpu_devices=2) as context:
+        parallel = rt.ParallelDevice(context, ["/cpu:0", "/cpu:1"])
+
+        def run():
+            with rt.Tape() as tape:
+                made = rt.tensor([w.to(parallel.name) * 5])
+            return made, tape.gradient(made, w)
+
+        made, grad = wrap(run)()
+    assert (made.device, float(grad)) == (w.device, 5)
+
+
+def test_tensor_copies_watched_values_whatever_the_placement_policy():
+    with rt.Context(cpu_devices=2, placement="explicit"):
+        here, there = rt.Variable(1.0), rt.Variable(rt.tensor(2.0).to("/cpu:1"))
+        with rt.Tape() as tape, rt.device("/cpu:1"):
+            made = rt.tensor([here, there, 3.0])
+        assert (made.device, float(tape.gradient(made, here))) == (there.device, 1)
 
 
 def test_copy_of_an_integer_tensor_keeps_its_contents_in_a_trace():

@@ -41,7 +41,7 @@ def _unchanged(grad: Any, result: Any, x: Any) -> list[Any]:
 
 
 def _copied_back(grad: Any, result: Any, like: Any, x: Any) -> list[Any]:
-    return [None, COPY_LIKE(x, grad)]
+    return [None, grad]  # The tape takes it to the device of `x`.
 
 
 _transfer = functools.partial(define, transfers=True, returns_input=True)
