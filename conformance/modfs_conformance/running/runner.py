@@ -99,6 +99,8 @@ class Harness(AbstractContextManager["Harness"]):
         seconds = time.monotonic() - started
         detail = re.sub(rf"{re.escape(self._target.workspace)}/\w+", "ROOT", failure.rstrip())
         outcome = Outcome.FAILED if failure else Outcome.PASSED
+        if self._worker.probe_failed:  # That shows nothing of the store, good or bad.
+            check = check._replace(safety=False, aid="")
         return Result(check, outcome, detail, seconds, findings or Findings())
 
     def clean_up(self) -> Result | None:

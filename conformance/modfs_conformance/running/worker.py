@@ -22,7 +22,7 @@ from modfs_conformance.results import Check
 from modfs_conformance.running import session
 from modfs_conformance.running.explain import section
 from modfs_conformance.running.journal import last_calls
-from modfs_conformance.running.probing import PackedProbes, ProbeCall, ProbeHost
+from modfs_conformance.running.probing import PackedProbes, ProbeCall, ProbeFailed, ProbeHost
 from modfs_conformance.running.session import Reply, Workload
 
 _SECONDS_TO_START = 120
@@ -52,6 +52,8 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         self._process: BaseProcess | None = None
         self._connection: Connection
         self._checks: list[Check] = []
+        self.probe_failed = False
+        """Whether a probe in this process failed during the last request."""
 
     def checks(self) -> list[Check]:
         """Return the checks that the workload selects."""
@@ -83,6 +85,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         """Run a check or call a function. A failure comes with the calls and the output."""
         self.start()
         self._clear_records()
+        self.probe_failed = False
         with contextlib.suppress(ConnectionError):  # Waiting will tell how it died.
             self._connection.send(request)
         reply = self._await_reply(timeout)
@@ -108,7 +111,9 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
                     if isinstance(message, Reply):
                         return message
                     asked = time.monotonic()
-                    self._connection.send(self._probe_host.answer(message, timeout))
+                    answer = self._probe_host.answer(message, timeout)
+                    self.probe_failed |= isinstance(answer, ProbeFailed)
+                    self._connection.send(answer)
                     deadline += time.monotonic() - asked  # A slow restart is not the plugin's hang.
         except (EOFError, ConnectionError):
             process.join(timeout)

@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 import modfs
 from modfs_conformance.children import die
 from modfs_conformance.declare import large, probed
@@ -15,6 +17,7 @@ def test_usage_is_the_parents(root, probes, caveat):
     assert probes.usage(root) == os.getppid()
 
 
+@pytest.mark.modfs_safety
 @probed("usage")
 def test_broken_probe(probes):
     """The probe raises."""

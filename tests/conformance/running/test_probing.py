@@ -67,6 +67,10 @@ def test_probe_that_raises_fails_its_check_and_says_why(results):
     assert "the meter is broken" in results["broken_probe"].detail
 
 
+def test_probe_that_raises_neither_condemns_the_store_nor_clears_it(report):
+    assert report.verdict.startswith("not proven")
+
+
 class Unruly(Probes):
     @contextmanager
     def outage(self, directory):
