@@ -355,7 +355,7 @@ def test_version_is_new_within_one_tick(root: str, disk: Path, write: str, data:
             stats.append(modfs.stat(uri))
             modfs.remove(uri)
     assert len({stat.version for stat in stats}) == len(stats)
-    assert max(stat.mtime_ns % _TICK_NS for stat in stats) <= _MOST_ADDED_NS
+    assert 0 < max(stat.mtime_ns % _TICK_NS for stat in stats) <= _MOST_ADDED_NS
 
 
 @needs(Capability.CONDITIONAL_WRITE)
