@@ -2,6 +2,8 @@
 # the interpreter for new ones.
 PYTHON ?= python3
 IN_PARALLEL = --numprocesses auto --maxprocesses 4 --dist loadscope
+# The tests start hundreds of interpreters, and without bytecode each compiles modfs afresh.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test test-integrations test-servers test-large soak mutants lint bench
 
