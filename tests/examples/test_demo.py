@@ -10,13 +10,16 @@ import pytest
 from examples import demo
 
 
+def empty_cache(directory):
+    return {"HF_HOME": str(directory), "HF_HUB_CACHE": str(directory / "hub")}
+
+
 @pytest.fixture
 def run_demo(tmp_path):
     """Run the demo with an empty model cache, and require both round trips."""
 
     def run(**variables):
-        cache = {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}
-        environment = os.environ | cache | {"COLUMNS": "100"} | variables
+        environment = os.environ | empty_cache(tmp_path) | {"COLUMNS": "100"} | variables
         del environment["STORAGE_EMULATOR_HOST"]  # The demo brings its own server.
         command = [sys.executable, demo.__file__]
         result = subprocess.run(
@@ -47,14 +50,17 @@ def test_offline_the_demo_generates_weights_and_resumes_its_training(run_demo):
     assert "identical weights" in output
 
 
-def test_a_hub_that_never_answers_does_not_hang_the_demo(run_demo):
+def test_a_hub_that_never_answers_does_not_hang_the_demo(run_python, pytestconfig, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        output = run_demo(
-            HF_ENDPOINT=f"http://127.0.0.1:{silent.getsockname()[1]}",
-            HF_HUB_ETAG_TIMEOUT="1",
-            HF_HUB_OFFLINE="0",
-            no_proxy="127.0.0.1",
-        )
+        environment = os.environ | empty_cache(tmp_path)
+        environment |= {
+            "HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}",
+            "HF_HUB_ETAG_TIMEOUT": "1",
+            "HF_HUB_OFFLINE": "0",
+            "no_proxy": "127.0.0.1",
+        }
+        program = "from examples import demo; demo.get_weights()"
+        output = run_python(program, env=environment, cwd=pytestconfig.rootpath)
     assert "Using generated weights" in output
 
 
