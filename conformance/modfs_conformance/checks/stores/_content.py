@@ -15,6 +15,7 @@ import numpy as np
 import modfs
 from modfs import Capability
 from modfs import uri as uris
+from modfs.files.location import locate
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -90,6 +91,16 @@ def reconnect(uri: str) -> None:
     scheme, authority, _ = uris.parse(uri)
     modfs.configure(f"{scheme}://{authority}")
     gc.collect()  # The old one closes now, in case it holds a lock that the new one needs.
+
+
+def append_bytes(uri: str, data: bytes) -> None:
+    with modfs.open(uri, "ab") as file:
+        file.write(data)
+
+
+def replace_version(uri: str, data: bytes) -> None:
+    with locate(uri).open_write(if_version=locate(uri).stat().version) as file:
+        file.write(memoryview(data))
 
 
 def plant(root: str, *names: str) -> dict[str, bytes]:

@@ -28,12 +28,14 @@ from modfs.files.location import locate
 from modfs_conformance.checks.stores._content import (
     NEW,
     OLD,
+    append_bytes,
     assert_same,
     files_below,
     has,
     noise,
     plant,
     refused,
+    replace_version,
 )
 from modfs_conformance.checks.stores._trees import LONG
 from modfs_conformance.checks.stores.disks._disk import (
@@ -61,19 +63,9 @@ _TICK_NS = 10_000_000
 _MOST_ADDED_NS = 100_000
 
 
-def _append(uri: str, data: bytes) -> None:
-    with modfs.open(uri, "ab") as file:
-        file.write(data)
-
-
-def _replace_version(uri: str, data: bytes) -> None:
-    with locate(uri).open_write(if_version=locate(uri).stat().version) as file:
-        file.write(memoryview(data))
-
-
 def _write_conditionally(uri: str, data: bytes) -> None:
     modfs.write_bytes(uri, OLD)
-    _replace_version(uri, data)
+    replace_version(uri, data)
 
 
 def _copy(uri: str, data: bytes) -> None:
@@ -84,7 +76,7 @@ def _copy(uri: str, data: bytes) -> None:
 _WRITES: dict[str, Callable[[str, bytes], object]] = {
     "write": lambda uri, data: modfs.write_bytes(uri, data),
     "copy": _copy,
-    "append": _append,
+    "append": append_bytes,
     "conditional": _write_conditionally,
 }
 _EACH_WRITE = ["write", "copy", pytest.param("append", marks=needs(Capability.APPEND))]
@@ -365,7 +357,7 @@ def test_conditional_write_waits_for_a_new_date(root: str) -> None:
     with _dated_by_ticks(4 * _TICK_NS, rounds=True):
         modfs.write_bytes(uri, NEW)
         for _ in range(4):
-            _replace_version(uri, NEW)
+            replace_version(uri, NEW)
             stats.append(modfs.stat(uri))
     assert len({stat.mtime_ns for stat in stats}) == len(stats)
 
@@ -377,6 +369,6 @@ def test_wait_for_a_new_date_is_bounded(root: str) -> None:
     with _dated_by_ticks(10**18, rounds=True):
         modfs.write_bytes(f"{root}/file", OLD)
         with imitating("time.sleep", lambda _, seconds: sleeps.append(seconds)):
-            _replace_version(f"{root}/file", NEW)
+            replace_version(f"{root}/file", NEW)
     assert sum(sleeps) < 2.5
     assert files_below(root) == {"file": NEW}

@@ -17,12 +17,14 @@ from modfs.errors import Changed
 from modfs.files.location import locate
 from modfs_conformance.checks.stores._content import (
     KIB,
+    append_bytes,
     assert_checksum_fits,
     assert_same,
     has,
     noise,
     reconnect,
     refused,
+    replace_version,
 )
 from modfs_conformance.children import Child
 from modfs_conformance.declare import needs
@@ -41,16 +43,6 @@ class _Change(NamedTuple):
 
 def _write(uri: str, data: bytes) -> None:
     modfs.write_bytes(uri, data, parents=True)
-
-
-def _append(uri: str, data: bytes) -> None:
-    with modfs.open(uri, "ab") as file:
-        file.write(data)
-
-
-def _replace_version(uri: str, data: bytes) -> None:
-    with locate(uri).open_write(if_version=locate(uri).stat().version) as file:
-        file.write(memoryview(data))
 
 
 def _through(transfer: Callable[[str, str], object]) -> _Change:
@@ -78,8 +70,8 @@ def _move_away(directory: str) -> None:
 
 _CHANGES = {
     "write": _Change(_write),
-    "append": _Change(_append, Capability.APPEND, appends=True),
-    "condition": _Change(_replace_version, Capability.CONDITIONAL_WRITE),
+    "append": _Change(append_bytes, Capability.APPEND, appends=True),
+    "condition": _Change(replace_version, Capability.CONDITIONAL_WRITE),
     "copy": _through(modfs.copy),
     "rename": _through(modfs.rename),
     "remove": _after(lambda uri, _: modfs.remove(uri)),
