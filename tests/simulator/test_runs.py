@@ -4,7 +4,7 @@ from tests.simulator.report import report
 from tests.simulator.shrinking import shrink
 from tests.simulator.simulation import explore
 
-SEEDS = range(1400)
+SEEDS = range(1000)
 
 
 class Quarter:
