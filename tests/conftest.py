@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -21,6 +22,11 @@ def pytest_collection_modifyitems(items):
         is_heavy = is_check and item.callspec.params["check"].area in HEAVY_AREAS
         if is_heavy and not getattr(item.cls, "runs_heavy_areas", False):
             item.add_marker(pytest.mark.large)
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the frameworks and test items, which stay until the end."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
