@@ -28,7 +28,7 @@ def run(bench: Bench) -> None:
     bench.compare(
         "Durable save of gpt2, peers with fsync",
         {name: partial(each.save, target) for name, each in formats.items()},
-        at_most={"raw, two threads": 1.15, "safetensors.numpy": 1, "safetensors.torch": 1},
+        at_most={"raw, two threads": 1.05, "safetensors.numpy": 1, "safetensors.torch": 1},
         nbytes=size_of(state),
         set_up=make_target,
         tear_down=partial(shutil.rmtree, target),
