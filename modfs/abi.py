@@ -92,6 +92,8 @@ class Capability(enum.Flag):
     """`delete_version` works, and no conditional write undoes a deletion."""
     CONDITIONAL_WRITE = CONDITIONAL_REPLACE | CONDITIONAL_DELETE
     """Both: of many that race to replace or delete one version, exactly one wins."""
+    CLONE = enum.auto()
+    """`clone` works, and costs far less than writing the file again."""
 
     FILES_HIDE_DIRECTORIES = enum.auto()
     """In a flat store, while `a` is a file, listings of it and above it leave out `a/b`."""
@@ -291,10 +293,10 @@ class FileSystem(ABC):
     abi_version: ClassVar[int]
     """The plugin writes the literal `1`: the version that it was written against."""
     abi_revision: ClassVar[int] = 1
-    """Write the literal `2` to be given `if_version`, `delete_version` and `sync_dir`.
+    """Write the literal `2` to be given `if_version`, `delete_version`, `clone` and `sync_dir`.
 
     A subclass that overrides a public method or drops a capability is back at 1, unless it says 2
-    itself. At 1 a class lacks `CONDITIONAL_WRITE`, whatever its `capabilities` say.
+    itself. At 1 a class lacks `CONDITIONAL_WRITE` and `CLONE`, whatever its `capabilities` say.
     """
     capabilities: Capability = Capability(0)
     """An instance may narrow its class's guarantees, and add differences."""
@@ -458,6 +460,22 @@ class FileSystem(ABC):
             Unimplemented: This part of the store cannot hold to a condition. The file stays.
         """
         raise Unimplemented("this store cannot delete conditionally", self.uri(path))
+
+    def clone(self, source_path: str, path: str) -> None:
+        """Durably give a file's content a second name, replacing any file there.
+
+        The two may share their storage and their date, as hard links do. Replacing or deleting
+        either leaves the other as it was, but appending to one may change both.
+
+        Args:
+            source_path: The file.
+            path: The second name, which is not the first.
+
+        Raises:
+            Unimplemented: This part of the store cannot clone. Nothing has changed.
+            Error: Those of `open_read` for the first name, and of `open_write` for the second.
+        """
+        raise Unimplemented("this store cannot clone files", self.uri(path))
 
     def open_region(self, path: str, copy_on_write: bool) -> memoryview:
         """Map a whole file. The mapping lives as long as its views do.

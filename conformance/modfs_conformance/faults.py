@@ -42,7 +42,7 @@ class Call(NamedTuple):
 
     Attributes:
         method: The name of the ABI's method, such as `stat` or `commit`.
-        path: The path that it was given, or its file's. For a rename, that is the source.
+        path: The path that it was given, or its file's. For a rename or a clone, the source's.
     """
 
     method: str
@@ -195,6 +195,9 @@ class FaultyFileSystem(FileSystem):
         return bytes(self._pass("read_bytes", path, offset, length))
 
     # `copy_from` is left to its default, so that each step of a copy is a call that can fail.
+
+    def clone(self, source_path: str, path: str) -> None:
+        self._pass("clone", source_path, path)
 
     def rename(self, source_path: str, path: str, durable: bool) -> None:
         self._pass("rename", source_path, path, durable)

@@ -280,6 +280,13 @@ class Location:
         with self.open_write(durable=durable, size_hint=len(data)) as file:
             file.write(memoryview(data))
 
+    def clone_from(self, source: Location) -> None:
+        """Durably become a second name for the content of another file of this filesystem."""
+        self.require(Capability.CLONE)
+        if source.mount.key != self.mount.key or source.path == self.path:
+            raise InvalidArgument(f"{source.uri} is not another file of this store", self.uri)
+        self.change(self.fs.clone, source.path, self.path)
+
     def create_dir(self) -> None:
         self.refuse_mangled_uri()
         self.change(self.fs.create_dir, self.path)

@@ -166,6 +166,11 @@ class ObjectStore(KeyCalls):
             seen = self.__stat_of(key)  # Or a lost reply would pass off its absence as a success.
             self.__delete_key(key, seen.version)
 
+    def clone(self, source_path: str, path: str) -> None:
+        # Only a store whose `copy_from` stays on the server should declare `CLONE`.
+        options = WriteOptions(WriteMode.REPLACE, durable=True)
+        self.copy_from(self, source_path, path, options, lambda count: None)
+
     def rename(self, source_path: str, path: str, durable: bool) -> None:
         with self.expecting_file(source_path) as key:
             version = self.__stat_of(key).version

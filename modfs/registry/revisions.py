@@ -1,19 +1,23 @@
 """Keeping the ABI's later members from the classes that were written without them.
 
-Such a class may come by `CONDITIONAL_WRITE` unawares: from its base, from a filesystem that it
-wraps, or through `~`. Its overrides would drop the condition, an inherited `delete_version` or
-`sync_dir` would go around them, and a member of its own with such a name means something else.
-`~` also brings every difference at once, which no store has.
+Such a class may come by `CONDITIONAL_WRITE` or `CLONE` unawares: from its base, from a filesystem
+that it wraps, or through `~`. Its overrides would drop the condition, an inherited `clone`,
+`delete_version` or `sync_dir` would go around them, and a member of its own with such a name means
+something else. `~` also brings every difference at once, which no store has.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from modfs.abi import Capability, FileSystem
 from modfs.caller import warn
 from modfs.registry.capabilities import DIFFERENCES
+
+_REVISED = {"delete_version": Capability.CONDITIONAL_WRITE, "clone": Capability.CLONE}
 
 
 def is_revised(subject: FileSystem | type[FileSystem]) -> bool:
@@ -34,7 +38,7 @@ def usable_capabilities(subject: FileSystem | type[FileSystem]) -> Capability:
     declared = subject.capabilities
     if DIFFERENCES in declared:
         declared &= ~DIFFERENCES
-    return declared if is_revised(subject) else declared & ~Capability.CONDITIONAL_WRITE
+    return declared if is_revised(subject) else declared & ~reduce(or_, _REVISED.values())
 
 
 def narrow(fs: FileSystem) -> None:
@@ -43,11 +47,12 @@ def narrow(fs: FileSystem) -> None:
     if not (unusable := fs.capabilities & ~usable):
         return
     vars(fs)["capabilities"] = usable
-    if unusable & ~DIFFERENCES and {"capabilities", "delete_version"} <= vars(type(fs)).keys():
-        warn(
-            f"{type(fs).__name__} does not say `abi_revision = 2`, so its delete_version and "
-            "CONDITIONAL_WRITE are not used"
-        )
+    for method, capability in _REVISED.items():
+        if unusable & capability and {"capabilities", method} <= vars(type(fs)).keys():
+            warn(
+                f"{type(fs).__name__} does not say `abi_revision = 2`, so its {method} and "
+                f"{capability.name} are not used"
+            )
 
 
 def _departs(subject: FileSystem | type[FileSystem], names: Iterable[str], base: Any) -> bool:

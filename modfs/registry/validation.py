@@ -15,11 +15,13 @@ _METHODS = {
     Capability.ATOMIC_RENAME: ("rename",),
     Capability.MEMORY_MAP: ("open_region",),
     Capability.CONDITIONAL_DELETE: ("delete_version",),
+    Capability.CLONE: ("clone",),
 }
 _KINDS_OF_WRITING = (
     Capability.APPEND
     | Capability.ATOMIC_RENAME
     | Capability.ATOMIC_REPLACE
+    | Capability.CLONE
     | Capability.CONDITIONAL_WRITE
     | Capability.EXCLUSIVE_CREATE
 )

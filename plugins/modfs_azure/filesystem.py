@@ -38,6 +38,7 @@ class AzureFileSystem(Container):
         | Capability.ATOMIC_REPLACE
         | Capability.EXCLUSIVE_CREATE
         | Capability.CONDITIONAL_WRITE
+        | Capability.CLONE
         | Capability.PINNED_READ
         | Capability.IMPLICIT_DIRECTORIES
         | Capability.CROSS_PROCESS

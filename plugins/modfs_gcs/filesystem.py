@@ -71,6 +71,7 @@ class GCSFileSystem(MultipartStore):
         | Capability.CROSS_PROCESS
         | Capability.FORK_SAFE
         | Capability.CONDITIONAL_WRITE
+        | Capability.CLONE
     )
     Options = gcs_options.Options
     stat_cache_max_age = 5.0

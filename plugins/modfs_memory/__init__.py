@@ -54,6 +54,7 @@ class MemoryFileSystem(ObjectStore):
         | Capability.IMPLICIT_DIRECTORIES
         | Capability.FORK_SAFE
         | Capability.CONDITIONAL_WRITE
+        | Capability.CLONE
     )
 
     def __init__(self, scheme: str, authority: str, options: Any) -> None:
@@ -113,6 +114,10 @@ class MemoryFileSystem(ObjectStore):
         if not data:
             raise InvalidArgument("an empty file cannot be mapped")
         return memoryview(bytearray(data) if copy_on_write else data)
+
+    def clone(self, source_path: str, path: str) -> None:
+        with _lock, self.expecting_file(source_path) as key:
+            self._set(self.file_key(path), self._get(key)[0])
 
     def rename(self, source_path: str, path: str, durable: bool) -> None:
         with _lock, self.expecting_file(source_path) as key:

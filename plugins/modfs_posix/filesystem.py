@@ -22,7 +22,7 @@ from modfs.abi import (
     copy_rest,
 )
 from modfs.errors import Changed, InvalidArgument, NotADirectory, from_os_error
-from modfs_posix import ancestors, system, trees, versions
+from modfs_posix import ancestors, cloning, system, trees, versions
 from modfs_posix.files import (
     Appender,
     ConditionalWriter,
@@ -67,6 +67,7 @@ class PosixFileSystem(FileSystem):
         | Capability.CROSS_PROCESS
         | Capability.FORK_SAFE
         | Capability.CONDITIONAL_WRITE
+        | Capability.CLONE
     )
 
     def __init__(self, scheme: str, authority: str, options: Any) -> None:
@@ -193,6 +194,13 @@ class PosixFileSystem(FileSystem):
             with self._errors(path):
                 raise
         return True
+
+    def clone(self, source_path: str, path: str) -> None:
+        with closing(Reader(source_path, self.uri(source_path))) as source, self._errors(path):
+            real, old = destination(_unreserved(path))
+            if old is not None:
+                system.check_replaceable(real, old)
+            cloning.clone(source.fd, source_path, real, old)
 
     def rename(self, source_path: str, path: str, durable: bool) -> None:
         with self._errors(source_path):

@@ -16,6 +16,7 @@ from modfs.errors import Error, InvalidArgument, PermissionDenied, Unimplemented
 
 # Linux moves under 2 GiB in one call, and macOS refuses more.
 MAX_TRANSFER = 1 << 30
+NO_HARD_LINKS = errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK
 
 # Twice as fast as calling a named tuple's class, which matters beside cheap system calls.
 new_tuple = tuple.__new__
@@ -23,7 +24,6 @@ new_tuple = tuple.__new__
 _AT_FDCWD = -100
 _RENAME_NOREPLACE = 1
 _SYNC_FILE_RANGE_WRITE = 2
-_NO_HARD_LINKS = errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK
 
 
 class translated:
@@ -126,7 +126,7 @@ def rename_exclusively(source: str, path: str) -> None:
     try:
         os.link(source, path)
     except OSError as error:
-        if error.errno not in _NO_HARD_LINKS:
+        if error.errno not in NO_HARD_LINKS:
             raise
         _rename_noreplace(source, path)
     else:

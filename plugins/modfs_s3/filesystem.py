@@ -42,6 +42,7 @@ class S3FileSystem(MultipartStore):
         | Capability.ATOMIC_REPLACE
         | Capability.EXCLUSIVE_CREATE
         | Capability.CONDITIONAL_WRITE
+        | Capability.CLONE
         | Capability.PINNED_READ
         | Capability.IMPLICIT_DIRECTORIES
         | Capability.CROSS_PROCESS

@@ -111,6 +111,13 @@ MEANT = {
         "copy-assumes-own-scheme": "copy_carries_every_byte[upload]",
         "rename-by-prefix": "only_the_named_file_is_taken[rename]",
     },
+    "cloning": {
+        "clone-is-symbolic-link": "either_name_outlives_a_change_to_the_other[remove-source]",
+        "clone-takes-source": "clone_has_every_byte[3]",
+        "clone-keeps-old-file": "clone_replaces_a_file",
+        "clone-clears-destination": "failed_clone_changes_nothing[missing]",
+        "clone-leaves-staging": "clone_can_be_made_again",
+    },
     "threads": {
         "shares-file-position": "one_reader_serves_many_threads",
         "bound-to-one-thread": "threads_keep_to_their_own_files",

@@ -6,6 +6,7 @@ import modfs
 from modfs.abi import FileSystem
 from tests.conformance.broken import (
     aftermath,
+    cloning,
     conditions,
     differences,
     limits,
@@ -38,7 +39,7 @@ def _filesystems(*modules):
 SOUND = _filesystems(sound)
 BROKEN = _filesystems(
     writing, reading, listing, naming, sharing, conditions, limits, rare_races, mishaps, aftermath
-) + _filesystems(differences)
+) + _filesystems(differences, cloning)
 
 
 @modfs.hookimpl

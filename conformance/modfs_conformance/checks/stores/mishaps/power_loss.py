@@ -69,10 +69,18 @@ def _rename(root: str) -> _Files:
     return {"b/file": _DATA}
 
 
+def _clone(root: str) -> _Files:
+    modfs.write_bytes(f"{root}/a/file", _DATA, parents=True)
+    modfs.makedirs(f"{root}/b")
+    locate(f"{root}/b/file").clone_from(locate(f"{root}/a/file"))
+    return {"b/file": _DATA}
+
+
 _CHANGES = [
     *(_write, _replace, _copy, _rename),
     pytest.param(_create, marks=needs(Capability.EXCLUSIVE_CREATE)),
     pytest.param(_replace_version, marks=needs(Capability.CONDITIONAL_WRITE)),
+    pytest.param(_clone, marks=needs(Capability.CLONE)),
     pytest.param(_append, marks=needs(Capability.APPEND)),
 ]
 
