@@ -51,6 +51,14 @@ class Shard(NamedTuple):
     header_size: int
     """All that comes before the first tensor."""
     header_digest: bytes | None
+    origin: str | None = None
+    """The name under which its bytes were first written, if a later step may clone it."""
+    blake3: str | None = None
+    store_checksum: str | None = None
+    """What its store said of it, as `algorithm:value`."""
+
+
+_CLONE_FIELDS = "origin", "blake3", "store_checksum"
 
 
 class WrittenShard(NamedTuple):
@@ -134,6 +142,7 @@ def _encode_shard(written: WrittenShard) -> dict[str, Any]:
             for piece in written.pieces
         ],
         "checksums": written.digests.hex(),
+        **{name: value for name in _CLONE_FIELDS if (value := getattr(shard, name))},
     }
 
 
@@ -278,7 +287,8 @@ def _decode_shard(record: dict[str, Any]) -> Shard:
     if not SHARD_NAME.fullmatch(record["name"]):
         raise ValueError(f"{record['name']!r:.120} is not the name of a shard")
     size, header_size = make_shape([record["size"], record["header_size"]])
-    return Shard(record["name"], size, header_size, bytes.fromhex(record["header_checksum"]))
+    digest = bytes.fromhex(record["header_checksum"])
+    return Shard(record["name"], size, header_size, digest, *map(record.get, _CLONE_FIELDS))
 
 
 def _place_pieces(

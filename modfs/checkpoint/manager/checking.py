@@ -43,17 +43,16 @@ def is_run(root: Location) -> bool:
 def check_run(root: Location, progress: Progress) -> RunCheck:
     """Read every committed step. Nothing is written, and a writer may be at work meanwhile."""
     fence = Fence(root)
-    survey = Survey(root, fence)
+    survey = Survey(fence)
     found = {info.step: info for info in describe_run(fence, survey)}
     committed = [info for info in found.values() if info.condition in ("good", "damaged")]
     done, total = 0, sum(info.nbytes for info in committed)
     failures: dict[int, Error | None] = {}
 
-    def read(number: int) -> None:
+    def read(number: int, directory: Location) -> None:
         if number not in failures:
             try:
-                address = survey.directory(number).address
-                verify(address, progress=lambda count, _: progress(done + count, total))
+                verify(directory.address, progress=lambda count, _: progress(done + count, total))
                 failures[number] = None
             except (DataLoss, Unimplemented) as error:
                 failures[number] = error
@@ -62,13 +61,13 @@ def check_run(root: Location, progress: Progress) -> RunCheck:
 
     for info in committed:
         with suppress(DataLoss, NotFound, Unimplemented):
-            read(info.step)
+            read(info.step, survey.directory(info.step))
         done += info.nbytes
 
     restart, refusal = None, None
     with warnings.catch_warnings(action="ignore"):  # Of the steps that it skips.
         try:
-            restart, _ = RunReader(root.uri, fence, survey, ALONE).read_latest(read) or (None, None)
+            restart, _ = RunReader(fence, survey, ALONE).read_latest(read) or (None, None)
         except (DataLoss, Unimplemented) as error:
             refusal = error.message
 

@@ -51,7 +51,7 @@ class Fence:
     """One manager's view of a run's claims. Managers of one process share the claim."""
 
     def __init__(self, root: Location) -> None:
-        self._root = root
+        self.root = root
         self._listed: dict[int, Entry] = {}
         self._read: dict[int, tuple[FileStat | None, Claim | None]] = {}
         self.noted: int | None = None
@@ -107,10 +107,8 @@ class Fence:
         token, host = secrets.token_hex(16), socket.gethostname()
         parent = before.token if (before := self.claim(self.noted)) else ""
         claim = Claim(self.noted + 1, token, parent, floor, host, os.getpid(), _INTERPRETER)
-        location = self._directory.child(claim_name(claim.epoch))
-        self._directory.prepare_dir(durable=True)
         try:
-            conditional.replace(location, None, sealed.encode(claim._asdict()))
+            self._write(claim, None)
         except conditional.MISSES:  # A rival's, another manager's, or ours after a lost reply.
             self.held = None
             self.check()
@@ -151,7 +149,12 @@ class Fence:
 
     @property
     def _directory(self) -> Location:
-        return self._root.remounted().child(CLAIMS_NAME)
+        return self.root.remounted().child(CLAIMS_NAME)
+
+    def _write(self, claim: Claim, seen: Entry | None) -> None:
+        self._directory.prepare_dir(durable=True)
+        location = self._directory.child(claim_name(claim.epoch))
+        conditional.replace(location, seen, sealed.encode(claim._asdict()))
 
     def _own(self, epoch: int) -> Claim | None:
         claim = self.claim(epoch)
@@ -163,5 +166,5 @@ class Fence:
             f"{who} has taken over this run, and only one job may write it. If this job was "
             "replaced, stop it; if it is one of several ranks, pass group=; to take the run back, "
             "call load_latest() or claim()",
-            self._root.uri,
+            self.root.uri,
         )

@@ -28,10 +28,10 @@ def describe_run(fence: Fence, survey: Survey) -> list[StepInfo]:
     fence.list_claims()
     survey.list_steps()
     survey.examine(survey.numbers)
-    return [_describe(step) for step in survey.steps().values() if step.entries]
+    return [describe_step(step) for step in survey.steps().values() if step.entries]
 
 
-def _describe(step: Step) -> StepInfo:
+def describe_step(step: Step) -> StepInfo:
     stats = {name: entry.stat for name, entry in step.entries.items() if entry.stat}
     dated = [stats[INDEX_NAME]] if INDEX_NAME in stats else stats.values()
     time = max((stat.mtime_ns / 1e9 for stat in dated if stat.mtime_ns), default=None)
@@ -43,7 +43,7 @@ class Follower:
     """Has a view of its own, since a manager that accepts the run's claims may save again."""
 
     def __init__(self, root: Location, after: int | None) -> None:
-        self._survey = Survey(root, Fence(root))
+        self._survey = Survey(Fence(root))
         self._after = after
         self._given: dict[int, str | None] = {}
         """The save that was last given for each step."""

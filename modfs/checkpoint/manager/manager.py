@@ -7,30 +7,29 @@ import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import partial
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
 
 from modfs import uri as uris
 from modfs.caller import warn
-from modfs.checkpoint.frameworks.flatten import FlatState
 from modfs.checkpoint.frameworks.lookup import team_for
 from modfs.checkpoint.loading.calls import load, verify
 from modfs.checkpoint.loading.restore import PARTLY_OVERWRITTEN, restore
 from modfs.checkpoint.manager.claims import Fence
-from modfs.checkpoint.manager.history import Follower, StepInfo, describe_run
-from modfs.checkpoint.manager.resuming import RunReader
+from modfs.checkpoint.manager.history import Follower, StepInfo
 from modfs.checkpoint.manager.retention import Retention, whole_number
+from modfs.checkpoint.manager.run import Request, Run
 from modfs.checkpoint.manager.schedule import Schedule, seconds
 from modfs.checkpoint.manager.sigterm import SigtermWatch
 from modfs.checkpoint.manager.steps import Status, Step
-from modfs.checkpoint.manager.survey import Survey
-from modfs.checkpoint.manager.writing import RunWriter
-from modfs.checkpoint.protocols.team import Team
+from modfs.checkpoint.manager.tiers import TieredRun
 from modfs.checkpoint.saving.calls import stage_then
-from modfs.checkpoint.saving.pipeline import take, write
-from modfs.checkpoint.saving.queue import release_staging, wait_for_earlier_saves
+from modfs.checkpoint.saving.pipeline import take
+from modfs.checkpoint.saving.queue import lane_of, release_staging, wait_for_earlier_saves
 from modfs.errors import DataLoss, Error, FailedPrecondition, InvalidArgument, NotFound
+from modfs.files.copying.order import step_name
 from modfs.files.location import Location, locate
 from modfs.files.progress import Progress
 from modfs.uri import URILike
@@ -53,9 +52,15 @@ class Manager:
         save_every_seconds: Have it be true once this long has passed since the last save.
         watch_sigterm: Whether SIGTERM, instead of ending the process, makes `should_stop` true.
         group: A process group or `"jax"`, all of whose ranks make the same calls in one order.
+        incremental: Whether to clone the tensors that have not changed from an earlier step,
+            instead of writing them. On a disk, every other step then shares their blocks.
+        local: A directory in which steps commit first, and from which they are uploaded to `uri`
+            in the background. It keeps the last two. All ranks must share it.
+        max_lag: With `local`, a save waits while more than this many steps are yet to be uploaded.
 
     Raises:
-        InvalidArgument: An option is not a positive number, or `best` or `group` is wrong.
+        InvalidArgument: An option is not a positive number, `best` or `group` is wrong, or one of
+            `uri` and `local` lies in the other.
         FailedPrecondition: `watch_sigterm` was asked for outside the main thread.
     """
 
@@ -71,12 +76,17 @@ class Manager:
         save_every_seconds: float | None = None,
         watch_sigterm: bool = False,
         group: Any = None,
+        incremental: bool = False,
+        local: URILike | None = None,
+        max_lag: int = 2,
     ) -> None:
         self._retention = Retention(keep_last, keep_every, keep_best, best)
         self._schedule = Schedule(save_every_steps, save_every_seconds)
         self._group = group
         self._team = team_for(group)
         self._root = self._team.together(lambda: _root_of(uri))
+        self._local = None if local is None else self._team.together(lambda: self._beside(local))
+        self._incremental, self._max_lag = bool(incremental), whole_number("max_lag", max_lag, 0)
         self._pending: list[Future[None]]
         self._start_afresh()
         self._closed = self._has_staged = False
@@ -111,9 +121,9 @@ class Manager:
         """
         self.wait()
         self._team.together(self._require_open)
-        self._team.require_same("directories", self._root.uri.rstrip("/"), "refers")
-        self._team.by_leader(self._writer.claim)
-        if not self._fence.is_enforced:
+        self._team.require_same("directories", self._place(), "refers")
+        self._team.by_leader(self._run.claim)
+        if not self._run.fence.is_enforced:
             warn(f"{self._root.uri}: without EXCLUSIVE_CREATE, a claim stops no other job")
 
     def save(
@@ -139,10 +149,10 @@ class Manager:
                 something that no manager wrote is in the way, or the manager is closed.
             InvalidArgument: The step, the metric or the state is wrong, or the ranks disagree.
         """
-        self.wait()
+        self._wait_for_saves()
         new = self._agree_on(step, metric, rewind)
-        flat = self._team.together(lambda: take(state, self._root, self._team))
-        self._commit(new, rewind, progress, flat, self._team)
+        flat = self._team.together(lambda: take(state, self._local or self._root, self._team))
+        self._run.commit(Request(new, rewind, progress), flat, self._team)
         self._schedule.restart()
 
     def save_async(
@@ -166,8 +176,8 @@ class Manager:
         """
         self._poll()
         new = self._agree_on(step, metric, rewind)
-        finish = partial(self._commit, new, rewind, progress)
-        future = stage_then(finish, self._survey.directory(new.number), state, self._group)
+        finish = partial(self._run.commit, Request(new, rewind, progress))
+        future = stage_then(finish, self._run.directory(new.number), state, self._group)
         self._pending.append(future)
         self._has_staged = True
         self._schedule.restart()
@@ -205,11 +215,10 @@ class Manager:
             raise InvalidArgument("with into=, the target decides the framework and the device")
         self.wait()
         team, group = self._team, self._group
-        team.require_same("directories", self._root.uri.rstrip("/"), "refers")
+        team.require_same("directories", self._place(), "refers")
         touched: list[int] = []
 
-        def read(number: int) -> Any:
-            directory = self._survey.directory(number)
+        def read(number: int, directory: Location) -> Any:
             uri = directory.address
             if into is None:
                 return load(uri, framework=framework, device=device, group=group, progress=progress)
@@ -228,7 +237,7 @@ class Manager:
                 raise
 
         try:
-            return RunReader(self._root.uri, self._fence, self._survey, team).read_latest(read)
+            return self._run.read_latest(read, team)
         except Error as error:
             if touched:
                 error.add_note(f"The target may be partly overwritten, from step {touched[-1]}.")
@@ -238,22 +247,12 @@ class Manager:
 
     def steps(self) -> list[int]:
         """Return the committed steps not known to be damaged, in rising order, after `wait`."""
-        self.wait()
-
-        def survey() -> list[int]:
-            self._fence.list_claims()
-            self._survey.list_steps()
-            self._survey.examine(self._survey.numbers)
-            return [n for n, step in self._survey.steps().items() if step.status is Status.GOOD]
-
-        numbers: list[int] = self._team.by_leader(survey)
-        return numbers
+        return [info.step for info in self.history() if info.condition == "good"]
 
     def history(self) -> list[StepInfo]:
         """Describe every step, good or not, in rising order, after `wait`. No tensor is read."""
         self.wait()
-        rows = self._team.by_leader(lambda: describe_run(self._fence, self._survey))
-        return [StepInfo(*row) for row in rows]
+        return [StepInfo(*row) for row in self._team.by_leader(self._run.describe)]
 
     def follow(
         self,
@@ -314,26 +313,39 @@ class Manager:
         return self._poll()
 
     def wait(self) -> None:
-        """Wait for the asynchronous saves, and raise a failure that no call has raised yet."""
-        self._forget_parent()
-        failures = [error for future in self._pending if (error := future.exception())]
-        self._pending.clear()
-        wait_for_earlier_saves(self._root)
-        if failures:
-            for later in failures[1:]:
-                failures[0].add_note(f"A later save failed too: {later}")
-            raise failures[0]
+        """Wait for the asynchronous saves, and raise a failure that no call has raised yet.
+
+        With `local` this also waits for the uploads, and all ranks must call it.
+
+        Raises:
+            Unavailable: The bucket cannot be reached. The uploads go on in the background.
+        """
+        self._wait_for_saves()
+        if isinstance(self._run, TieredRun):
+            self._team.together(self._run.wait)
 
     def close(self) -> None:
         """`wait`, then stop watching SIGTERM and refuse further saves. This is not collective."""
         self._closed = True
-        try:
-            self.wait()
-        finally:
-            if self._has_staged:
-                release_staging()
+        self._forget_parent()
+        with ExitStack() as stack:  # Each of these is done, whichever fails.
             if self._watch:
-                self._watch.close()
+                stack.callback(self._watch.close)
+            if isinstance(self._run, TieredRun):
+                stack.callback(self._run.close)
+            if self._has_staged:
+                stack.callback(release_staging)
+            self._wait_for_saves()
+
+    def _wait_for_saves(self) -> None:
+        self._forget_parent()
+        failures = [error for future in self._pending if (error := future.exception())]
+        self._pending.clear()
+        wait_for_earlier_saves(self._local or self._root)
+        if failures:
+            for later in failures[1:]:
+                failures[0].add_note(f"A later save failed too: {later}")
+            raise failures[0]
 
     def _poll(self, is_due: bool = False) -> bool:
         """Raise on all ranks a failure that any saw, or say whether any had SIGTERM or is due."""
@@ -345,15 +357,30 @@ class Manager:
             flags, lambda rows: [*map(any, zip(*rows, strict=True))]
         )
         if failed:
-            self._team.together(self.wait)
+            self._team.together(self._wait_for_saves)
         return bool(received)
 
     def _start_afresh(self) -> None:
         self._pid = os.getpid()
         self._pending = []
-        self._fence = Fence(self._root)
-        self._survey = Survey(self._root, self._fence)
-        self._writer = RunWriter(self._fence, self._survey, self._retention)
+        self._run: Run | TieredRun
+        if self._local:
+            options = self._retention, self._incremental, self._max_lag
+            self._run = TieredRun(self._root, self._local, *options)
+        else:
+            self._run = Run(Fence(self._root), self._retention, incremental=self._incremental)
+
+    def _beside(self, uri: URILike) -> Location:
+        local = _root_of(uri)
+        one, other = sorted(f"{each.path.rstrip('/')}/" for each in (local, self._root))
+        if lane_of(local) == lane_of(self._root) and other.startswith(one):
+            raise InvalidArgument(f"this and {self._root.uri} must be apart", local.uri)
+        return local
+
+    def _place(self, below: str = "") -> str:
+        """Say what all ranks must agree on."""
+        through = f" through {self._local.uri.rstrip('/')}" if self._local else ""
+        return f"{self._root.uri.rstrip('/')}{below}{through}{' incrementally' * self._incremental}"
 
     def _forget_parent(self) -> None:
         """A forked child has neither its parent's saves nor its claim."""
@@ -371,21 +398,9 @@ class Manager:
             return Step(number, {}, Status.GOOD, owned=True, metric=_as_metric(metric))
 
         new = self._team.together(check)
-        uri = self._survey.directory(new.number).uri
-        self._team.require_same("steps", f"{uri} with rewind" if rewind else uri)
+        place = self._place(f"/{step_name(new.number)}")
+        self._team.require_same("steps", f"{place} with rewind" if rewind else place)
         return new
-
-    def _commit(
-        self, new: Step, rewind: bool, progress: Progress | None, flat: FlatState, team: Team
-    ) -> None:
-        begun = team.together(lambda: None if team.rank else self._writer.begin(new, rewind=rewind))
-        directory, fenced = self._survey.directory(new.number), begun and begun.fenced
-        try:
-            write(directory, flat, overwrite=True, progress=progress, team=team, fenced=fenced)
-        except NotFound:  # As when the job that replaced this one has cleared the step away.
-            team.by_leader(self._fence.check)
-            raise
-        team.together(lambda: self._writer.finish(new.number, begun) if begun else None)
 
 
 def _root_of(uri: URILike) -> Location:

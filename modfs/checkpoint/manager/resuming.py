@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from modfs.caller import warn
 from modfs.checkpoint.format.names import abridge
 from modfs.checkpoint.manager.claims import Fence
+from modfs.checkpoint.manager.local import LocalTier
 from modfs.checkpoint.manager.steps import Status, Step
 from modfs.checkpoint.manager.survey import Survey
 from modfs.checkpoint.protocols.team import Team
 from modfs.errors import Changed, DataLoss, NotFound
+from modfs.files.location import Location
 
 _ATTEMPTS = 100
 # Orbax's 500, transformers' checkpoint-500, DeepSpeed's global_step500, Lightning's last.ckpt, and
@@ -30,16 +33,23 @@ class _Sighting(NamedTuple):
     save_id: str | None
     state: str
     """`readable`, `unfinished`, `lost` if only its index is, or `void`."""
+    is_local: bool = False
+
+    def __str__(self) -> str:
+        return f"{'the local copy of ' * self.is_local}step {self.number}"
 
 
 class RunReader:
     """Each rank has one. Only rank 0's looks at the run."""
 
-    def __init__(self, uri: str, fence: Fence, survey: Survey, team: Team) -> None:
-        self._uri, self._fence, self._survey, self._team = uri, fence, survey, team
+    def __init__(
+        self, fence: Fence, survey: Survey, team: Team, local: LocalTier | None = None
+    ) -> None:
+        self._fence, self._survey, self._team, self._local = fence, survey, team, local
+        self._uri = fence.root.uri
 
-    def read_latest(self, read: Callable[[int], Any]) -> tuple[int, Any] | None:
-        """Return the newest step that `read` finds sound, and what it returned."""
+    def read_latest(self, read: Callable[[int, Location], Any]) -> tuple[int, Any] | None:
+        """Return the newest step that `read` finds sound in its directory, and what it returned."""
         damage: dict[_Sighting, DataLoss] = {}
         vanished: list[_Sighting] = []
         skipped: list[_Sighting] = []
@@ -52,7 +62,7 @@ class RunReader:
                     return None
                 step = skipped.pop()
                 try:
-                    state = self._team.together(lambda: read(step.number))  # noqa: B023
+                    state = self._team.together(partial(read, step.number, self._directory(step)))
                 except DataLoss as error:
                     damage[step] = error
                 except NotFound:  # The writer has pruned it, so a newer one is there.
@@ -60,18 +70,25 @@ class RunReader:
                         raise
                     vanished.append(step)
                     continue
+                is_sound = step not in damage
                 if step.save_id:
-                    self._survey.give_verdict(step.number, step.save_id, step not in damage)
-                if step not in damage:
+                    self._survey_of(step).give_verdict(step.number, step.save_id, is_sound)
+                if is_sound:
                     return step.number, state
             raise Changed(f"each of {_ATTEMPTS} steps was deleted as it was read", self._uri)
         finally:
             for step in skipped:
                 if why := self._damage_of(step, damage):
-                    warn(f"skipping step {step.number}, which is damaged: {why}")
+                    warn(f"skipping {step}, which is damaged: {why}")
                 elif step.state == "unfinished":
-                    uri = self._survey.directory(step.number).uri
-                    warn(f"skipping step {step.number}, which is unfinished: {uri} has no index")
+                    uri = self._directory(step).uri
+                    warn(f"skipping {step}, which is unfinished: {uri} has no index")
+
+    def _survey_of(self, step: _Sighting) -> Survey:
+        return self._local.survey if self._local and step.is_local else self._survey
+
+    def _directory(self, step: _Sighting) -> Location:
+        return self._survey_of(step).directory(step.number)
 
     def _explain_absence(self, steps: list[_Sighting], damage: dict[_Sighting, DataLoss]) -> None:
         if errors := [error for step in steps if (error := self._damage_of(step, damage))]:
@@ -88,8 +105,7 @@ class RunReader:
     def _damage_of(self, step: _Sighting, damage: dict[_Sighting, DataLoss]) -> DataLoss | None:
         if step.state != "lost":
             return damage.get(step)
-        uri = self._survey.directory(step.number).uri
-        return DataLoss("the step was committed, but its index is gone", uri)
+        return DataLoss("the step was committed, but its index is gone", self._directory(step).uri)
 
     def _sight(self, damage: dict[_Sighting, DataLoss]) -> list[_Sighting]:
         """Return the steps from the newest down to one worth reading, as two looks agree on them.
@@ -97,13 +113,33 @@ class RunReader:
         A step that seems unfinished or gone may have just been pruned, and one listing can miss
         both a new step and the one that it replaces.
         """
-        previous = None
+        previous, look = None, self._look_at_both if self._local else self._look
         for _ in range(_ATTEMPTS):
-            sightings, is_certain = self._look(damage, is_first=previous is None and not damage)
+            sightings, is_certain = look(damage, is_first=previous is None and not damage)
             if is_certain or sightings == previous:
                 return sightings
             previous = sightings
         raise Changed(f"the run changed during each of {_ATTEMPTS} looks at it", self._uri)
+
+    def _look_at_both(
+        self, damage: dict[_Sighting, DataLoss], *, is_first: bool
+    ) -> tuple[list[_Sighting], bool]:
+        """Merge the two tiers' steps. Of one number, the local copy comes first."""
+        assert self._local
+        self._local.look()
+        there, _ = self._look(damage, is_first=is_first)
+        numbers = {step.number for step in there}
+        here = [
+            _sighting(step)._replace(is_local=True)
+            for step in self._local.judge(self._fence, self._survey).values()
+            if step.is_committed or step.number not in numbers
+        ]
+        sightings = []
+        for step in sorted([*here, *there], key=lambda step: -step.number):
+            sightings.append(step)
+            if step.state == "readable" and step not in damage:
+                break
+        return sightings, False
 
     def _look(
         self, damage: dict[_Sighting, DataLoss], *, is_first: bool

@@ -65,8 +65,14 @@ class Retention:
         committed = [step for step in steps if step.is_committed]
         good = [step for step in committed if step.status is Status.GOOD]
         # A damaged step fills no place, and can be salvaged for as long as a good one would stay.
-        oldest = 0 if self.keeps_all or len(good) < self._last else good[-self._last].number
-        kept = {step.number for step in committed if step.number >= oldest}
+        oldest = 0 if len(good) < self._last else good[-self._last].number
+        return {step.number for step in committed if step.number >= oldest} | self.lasting(steps)
+
+    def lasting(self, steps: Sequence[Step]) -> set[int]:
+        """Return the steps that are kept for another reason than being among the last."""
+        committed = [step for step in steps if step.is_committed]
+        good = [step for step in committed if step.status is Status.GOOD]
+        kept = {step.number for step in committed} if self.keeps_all else set()
         if self._every:
             kept.update(step.number for step in committed if step.number % self._every == 0)
         if self._best:

@@ -16,22 +16,26 @@ from modfs.threads import map_in_threads
 class Survey:
     """Remembers each step as it was last examined. One thread uses it at a time."""
 
-    def __init__(self, root: Location, fence: Fence) -> None:
-        self._root = root
+    def __init__(self, fence: Fence) -> None:
         self._fence = fence
         self._known: dict[int, Step] = {}
         self._examined: set[int] = set()
         self._verdicts: dict[str, bool] = {}
         self._judged: dict[int, Step] | None = None
         self._in_flight: set[str | None] | None = None
+        self._disowned: set[str | None] = set()
         self.numbers: list[int] = []
         """Of the last listing, in rising order."""
         self.other_names: list[str] = []
         self.unsettled: set[int] = set()
         """The steps that may yet change by another's hand, or whose marks want mending."""
 
+    @property
+    def root(self) -> Location:
+        return self._fence.root.remounted()
+
     def directory(self, number: int) -> Location:
-        return self._root.remounted().child(step_name(number))
+        return self.root.child(step_name(number))
 
     def note_claims(self, *, is_first: bool = True) -> None:
         """Accept the run's claims, and forget what another writer may have changed.
@@ -44,7 +48,7 @@ class Survey:
             self.forget_all()
 
     def list_steps(self) -> None:
-        root = self._root.remounted()
+        root = self.root
         try:
             entries = root.list_dir()
         except NotFound:
@@ -71,7 +75,7 @@ class Survey:
 
     def examine(self, numbers: Iterable[int]) -> list[Step]:
         known = [self._known.get(number) or Step(number) for number in sorted(numbers)]
-        threads = self._root.fs.concurrency
+        threads = self._fence.root.fs.concurrency
         steps = map_in_threads(lambda s: examine(self.directory(s.number), s), known, threads)
         for old, step in zip(known, steps, strict=True):
             if step is not old or step.number not in self._examined:
@@ -106,6 +110,15 @@ class Survey:
         self._in_flight = {step.coming_id for step in self._known.values()} - {None}
         self._judged = None
 
+    def expect(self, save_ids: Iterable[str | None]) -> None:
+        """Let some of the saves that were in flight count, since this writer will finish them."""
+        if self._in_flight:
+            self._in_flight, self._judged = self._in_flight.difference(save_ids), None
+
+    def disown(self, save_ids: Iterable[str | None]) -> None:
+        """Have exactly these saves be void, on the word of the run's other tier."""
+        self._disowned, self._judged = set(save_ids), None
+
     def accept_latecomers(self) -> bool:
         """Let the saves that were in flight count after all, and return whether there were any."""
         if not self._in_flight:
@@ -135,7 +148,8 @@ class Survey:
             ):
                 step = step._replace(status=Status.DAMAGED)
             # A save that commits after its job was replaced never gets its mark.
-            if step.save_id in (self._in_flight or ()) and not committed_ids(step.entries):
+            is_late = step.save_id in (self._in_flight or ()) and not committed_ids(step.entries)
+            if is_late or step.save_id in self._disowned:
                 steps[number] = step._replace(status=Status.DISCARDED)
                 continue
             stamp = None if step.is_link else step.stamp

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from itertools import takewhile
 from typing import NamedTuple
@@ -37,6 +37,8 @@ class BegunSave(NamedTuple):
     fenced: FencedSave
     obsolete: list[Step]
     """What to delete once the step has committed, in that order."""
+    neighbour: int | None
+    """The good step that will then stand just below it."""
 
 
 class RunWriter:
@@ -45,23 +47,44 @@ class RunWriter:
     def __init__(self, fence: Fence, survey: Survey, retention: Retention) -> None:
         self._fence, self._survey, self._retention = fence, survey, retention
         self._fresh: set[int] = set()  # The steps that were examined for the save in hand.
+        self._spared: tuple[int, BegunSave] | None = None
 
     def claim(self) -> None:
         """Become the writer, whoever was."""
         self._survey.note_claims()
         self._survey.list_steps()
-        self._take(max(self._survey.numbers, default=0))
+        self.take(max(self._survey.numbers, default=0))
+
+    def take(self, floor: int, *, anew: bool = False) -> Claim:
+        """Claim the run, and then see what the writers before have left."""
+        claim = self._fence.take(floor, anew=anew)
+        self._look(floor)
+        if not self._survey.has_inherited:
+            self._survey.inherit()
+        return claim
+
+    def admit(self, number: int, rewind: bool) -> None:
+        """Raise if `begin` would refuse a step for its number. This writes nothing."""
+        self._look(number)
+        self._admit(number, rewind)
 
     def begin(self, new: Step, *, rewind: bool) -> BegunSave:
-        """Admit a step and write its record, having claimed the run if need be."""
+        """Admit a step and write its record, having claimed the run if need be.
+
+        A step that has a save id and a stamp already, from the run's other tier, keeps them.
+        """
+        self._spared = None
         for _ in range(_ATTEMPTS - 1):
             with suppress(*conditional.MISSES, NotFound):  # A replaced job's last act, or `gc`'s.
                 return self._try_to_begin(new, rewind)
         return self._try_to_begin(new, rewind)
 
-    def finish(self, number: int, begun: BegunSave) -> None:
+    def finish(self, number: int, begun: BegunSave, spared: Container[int] = ()) -> None:
         """See that a committed step counts, then mark it and delete what is obsolete."""
         survey, failure = self._survey, None
+        if later := [step for step in begun.obsolete if step.number in spared]:
+            self._spared = number, begun._replace(obsolete=later)
+            begun = begun._replace(obsolete=[step for step in begun.obsolete if step not in later])
         try:
             survey.examine([number])
             staging = [step_files.find_staging(survey.directory(s.number)) for s in begun.obsolete]
@@ -96,14 +119,21 @@ class RunWriter:
                 survey.forget(step.number)
                 _log.info("deleted step %d of %s", step.number, directory.parent.uri)
 
+    def delete_spared(self) -> None:
+        """Delete what the last save has spared."""
+        spared, self._spared = self._spared, None
+        if spared:
+            self.finish(*spared)
+
     def _try_to_begin(self, new: Step, rewind: bool) -> BegunSave:
         fence = self._fence
         claim = fence.held
         if not (claim and self._survey.has_inherited):
             fence.check()
-            self._look(new.number)
-            self._admit(new.number, rewind)  # A save that is refused must not replace a live job.
-            claim = self._take(new.number)
+            if new.stamp:
+                raise FailedPrecondition("the run's claims have been deleted", fence.root.uri)
+            self.admit(new.number, rewind)  # A save that is refused must not replace a live job.
+            claim = self.take(new.number)
         else:
             self._look(new.number)
         obsolete = self._obsolete(new, rewind)
@@ -114,17 +144,22 @@ class RunWriter:
         if self._admit(new.number, rewind):
             obsolete = self._obsolete(new, rewind)
             fence.check()
-        # Under a new epoch, this step voids those above it, in copies of the run too.
-        above = [step.stamp for step in self._from(new.number + 1) if step.stamp]
-        claim = fence.take(new.number, anew=any(stamp.token == claim.token for stamp in above))
-
-        save_id, keeps_all = new_save_id(), self._retention.keeps_all
-        stamp = Stamp(claim.epoch, claim.token, new.number, as_text(new.metric), keeps_all)
-        old = self._survey.steps().get(new.number, Step(new.number))
+        save_id, stamp = new.save_id or new_save_id(), new.stamp or self._stamp(new, claim)
+        steps = self._survey.steps()
+        old = steps.get(new.number, Step(new.number))
         removes = {step.number: step.save_id for step in obsolete}
+        staying = (n for n in reversed(steps) if n < new.number and n not in removes)
+        neighbour = next((n for n in staying if steps[n].status is Status.GOOD), None)
         replaced = (old.save_id, old.metric, old.removes) if old.owned else (None, None, {})
         self._write_record(StepRecord(new.number, save_id, new.metric, removes, *replaced), old)
-        return BegunSave(FencedSave(save_id, stamp, fence.check), obsolete)
+        return BegunSave(FencedSave(save_id, stamp, fence.check), obsolete, neighbour)
+
+    def _stamp(self, new: Step, claim: Claim) -> Stamp:
+        # Under a new epoch, this step voids those above it, in copies of the run too.
+        above = [step.stamp for step in self._from(new.number + 1) if step.stamp]
+        claim = self._fence.take(new.number, anew=any(each.token == claim.token for each in above))
+        keeps_all = self._retention.keeps_all
+        return Stamp(claim.epoch, claim.token, new.number, as_text(new.metric), keeps_all)
 
     def _write_record(self, record: StepRecord, old: Step) -> None:
         directory = self._survey.directory(record.step)
@@ -135,14 +170,6 @@ class RunWriter:
         self._survey.forget(record.step)
         seen = old.entries.get(RECORD_NAME)
         conditional.replace(directory.child(RECORD_NAME), seen, sealed.encode(record.fields()))
-
-    def _take(self, floor: int) -> Claim:
-        """Claim the run, and then see what the writers before have left."""
-        claim = self._fence.take(floor)
-        self._look(floor)
-        if not self._survey.has_inherited:
-            self._survey.inherit()
-        return claim
 
     def _look(self, number: int) -> None:
         """List the run, and examine the steps that a writer cannot take to be as it knew them."""
@@ -224,7 +251,8 @@ class RunWriter:
         if steps[number].status is not Status.GOOD or steps[number].save_id != begun.fenced.save_id:
             raise DataLoss("it is not whole, or was saved over", self._survey.directory(number).uri)
         gone = {step.number for step in begun.obsolete}
-        for step in (steps[each] for each in sorted({number, *self._fresh} - gone, reverse=True)):
+        doubtful = {number, *self._fresh, *self._survey.unsettled} & steps.keys()
+        for step in (steps[each] for each in sorted(doubtful - gone, reverse=True)):
             if step.wrong_marks():
                 self._survey.forget(step.number)
                 step_files.mend_marks(self._survey.directory(step.number), step)

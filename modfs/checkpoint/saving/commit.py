@@ -142,12 +142,11 @@ class Transaction:
         self._heartbeat.stop()
         entries = self._confirm() if has_won else None
         _log.info("committed save %s at %s", self.save_id, self.directory.uri)
+        own = {shard.name for shard in self._shards}  # An upload may replace its own first attempt.
+        known = own.union(self._old.shards or ())
         try:
-            delete_all(
-                self.directory, [*(self._old.shards or ()), *([] if has_won else self._names)]
-            )
+            delete_all(self.directory, known - own if has_won else known)
             if has_won and self._old.shards is not None:
-                known = {*self._names, *self._old.shards}
                 listed = (entries or self._list()).values()
                 collect_garbage(self.directory, entries=[e for e in listed if e.name not in known])
         except Error as error:

@@ -19,6 +19,9 @@ from modfs.checkpoint.protocols.hosts import Host
 from modfs.checkpoint.protocols.team import ALONE, Team
 from modfs.checkpoint.saving.commit import FencedSave, Transaction
 from modfs.checkpoint.saving.hosts import leave_on_hosts, write_on_host
+from modfs.checkpoint.saving.incremental.cloning import write_with_clones
+from modfs.checkpoint.saving.incremental.dealing import deal_anew
+from modfs.checkpoint.saving.incremental.precedent import Precedent
 from modfs.checkpoint.saving.plan import SavePlan, plan_alone
 from modfs.checkpoint.saving.queue import wait_for_earlier_saves
 from modfs.checkpoint.saving.ranks.planner import plan_together
@@ -63,12 +66,19 @@ def write(
     threads: int = 0,
     fenced: FencedSave | None = None,
     metadata: Mapping[str, str] | None = None,
-) -> None:
-    """Write a state and commit it. Each rank of the team calls this, and rank 0 commits."""
+    precedent: Precedent | None = None,
+) -> list[str]:
+    """Write a state and commit it. Each rank of the team calls this, and rank 0 commits.
+
+    With a `precedent` the save is incremental, and rank 0 gets the donors that seemed damaged.
+    """
     wait_for_earlier_saves(directory)
     team.require_same("saves", f"{directory.uri} with overwrite={bool(overwrite)}")
     threads = max(threads, threads_for(directory))
     plan = plan_alone(state, threads) if team is ALONE else plan_together(state, team, threads)
+    if precedent is not None:
+        plan = deal_anew(plan, precedent, team, threads)
+    doubts: list[str] = []
     transaction = Transaction(directory, overwrite=overwrite, fenced=fenced)
     counts = [sum(map(len, plan.shares.values())), *map(len, plan.others)]
 
@@ -81,7 +91,7 @@ def write(
         def write_own() -> list[WrittenShard]:
             if team.rank:  # Its store may turn out not to be the leader's.
                 directory.prepare_dir(durable=True)
-            return _write_shares(directory, plan, own, threads, progress, metadata)
+            return _write_shares(directory, plan, own, threads, progress, metadata, doubts)
 
         def check() -> bytes:
             for report, theirs, runs in zip(reports[1:], names[1:], plan.others, strict=True):
@@ -101,6 +111,7 @@ def write(
                 transaction.discard(own)
             raise
         team.together(lambda: None if team.rank else transaction.commit(data))
+    return [] if precedent is None else [each for found in team.collect(doubts) for each in found]
 
 
 def _write_shares(
@@ -110,12 +121,15 @@ def _write_shares(
     threads: int,
     progress: Progress | None,
     metadata: Mapping[str, str] | None,
+    doubts: list[str],
 ) -> list[WrittenShard]:
     """Write this process's shards while its hosts write theirs."""
     unused = iter(names)
     shares = {host: {next(unused): run for run in runs} for host, runs in plan.shares.items()}
 
     def write_share(host: Host | None) -> list[WrittenShard]:
+        if host is None and plan.still:
+            return write_with_clones(directory, shares[host], plan.still, threads, meter, doubts)
         if host is None:
             return write_shards(directory, shares[host], threads, meter, metadata)
         report = write_on_host(host, directory, shares[host], plan.hosted)

@@ -6,10 +6,20 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from modfs.checkpoint.format.index import Shard
 from modfs.checkpoint.format.tensors import OutgoingPiece, StoredSpec
 from modfs.checkpoint.frameworks.flatten import FlatState
 from modfs.checkpoint.protocols.hosts import Host, Hosted
 from modfs.checkpoint.saving.shards import Runs, plan_shards
+
+
+class Donor(NamedTuple):
+    """A shard of an earlier step, whose checksums are those of a run that is to be saved."""
+
+    folder: str
+    """The name of its step's directory."""
+    shard: Shard
+    digests: bytes
 
 
 class SavePlan(NamedTuple):
@@ -23,6 +33,8 @@ class SavePlan(NamedTuple):
     split_names: Mapping[int, str] = {}
     others: Sequence[Runs] = ()
     """What each of the other ranks writes."""
+    still: Sequence[Donor | None] = ()
+    """For each of this process's last runs, if they have not changed, the shard to clone."""
 
 
 def plan_alone(state: FlatState, threads: int) -> SavePlan:

@@ -80,7 +80,21 @@ def write_shards(
     meter: Meter,
     metadata: Mapping[str, str] | None = None,
 ) -> list[WrittenShard]:
-    """Write files durably and side by side. The first failure stops the others."""
+    def write(name: str, advance: Callable[[int], None]) -> WrittenShard:
+        return write_shard(
+            directory.child(name), share[name], advance, metadata=for_torch(metadata)
+        )
+
+    return side_by_side(write, share, threads, meter)
+
+
+def side_by_side(
+    write: Callable[[str, Callable[[int], None]], WrittenShard],
+    names: Iterable[str],
+    threads: int,
+    meter: Meter,
+) -> list[WrittenShard]:
+    """Write each shard, given a way to report progress. The first failure stops the others."""
     failed = threading.Event()
 
     def advance(count: int) -> None:
@@ -88,18 +102,16 @@ def write_shards(
             raise _Abandoned
         meter.advance(count)
 
-    def write(name: str) -> WrittenShard | None:
+    def attempt(name: str) -> WrittenShard | None:
         try:
-            return write_shard(
-                directory.child(name), share[name], advance, metadata=for_torch(metadata)
-            )
+            return write(name, advance)
         except _Abandoned:
             return None
         except BaseException:
             failed.set()
             raise
 
-    return [written for written in map_in_threads(write, share, threads) if written]
+    return [written for written in map_in_threads(attempt, names, threads) if written]
 
 
 def write_shard(
@@ -109,7 +121,7 @@ def write_shard(
     mode: WriteMode = WriteMode.REPLACE,
     metadata: Mapping[str, str] | None = None,
 ) -> WrittenShard:
-    header = _header(pieces, metadata or for_torch(None))
+    header = header_of(pieces, metadata)
     size = len(header) + sum(piece.spec.nbytes for piece in pieces)
     digests, pending = bytearray(), bytearray()
     with location.open_write(mode, durable=True, size_hint=size) as file:
@@ -141,22 +153,29 @@ def write_shard(
 
 def to_report(written: Iterable[WrittenShard]) -> list[Any]:
     """Describe shards in JSON, for the process that planned them and will commit them."""
-    return [
-        [size, header_size, (header_digest or b"").hex(), digests.hex()]
-        for (_, size, header_size, header_digest), _, digests in written
-    ]
+    return [[as_row(shard), digests.hex()] for shard, _, digests in written]
 
 
 def from_report(report: list[Any], share: Share) -> list[WrittenShard]:
     """Return the shards that were reported. That none is missing is checked before the commit."""
     return [
-        WrittenShard(
-            Shard(name, size, header_size, bytes.fromhex(header)), pieces, bytes.fromhex(digests)
-        )
-        for (name, pieces), (size, header_size, header, digests) in zip(
-            share.items(), report, strict=False
-        )
+        WrittenShard(from_row(row), pieces, bytes.fromhex(digests))
+        for pieces, (row, digests) in zip(share.values(), report, strict=False)
     ]
+
+
+def as_row(shard: Shard) -> list[Any]:
+    return [*shard[:3], (shard.header_digest or b"").hex(), *shard[4:]]
+
+
+def from_row(row: Sequence[Any]) -> Shard:
+    name, size, header_size, header_digest, *rest = row
+    return Shard(name, size, header_size, bytes.fromhex(header_digest), *rest)
+
+
+def chunks_of(pieces: Iterable[OutgoingPiece]) -> Iterator[bytes | memoryview]:
+    """Yield the runs of bytes that each have a checksum. Each is valid until the next."""
+    return _cut(stream(pieces), CHUNK_SIZE)
 
 
 def _cut(runs: Iterable[bytes | memoryview], size: int) -> Iterator[bytes | memoryview]:
@@ -172,7 +191,8 @@ def for_torch(metadata: Mapping[str, str] | None) -> dict[str, str]:
     return {**(metadata or {}), "format": "pt"}
 
 
-def _header(pieces: Sequence[OutgoingPiece], metadata: Mapping[str, str]) -> bytes:
+def header_of(pieces: Sequence[OutgoingPiece], metadata: Mapping[str, str] | None = None) -> bytes:
+    metadata = metadata or for_torch(None)
     fields = [f'"__metadata__":{json.dumps(dict(metadata), separators=(",", ":"))}']
     types = {spec: _type_fields(spec) for spec in {piece.spec for piece in pieces}}
     quote = json.encoder.encode_basestring_ascii

@@ -7,15 +7,17 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from modfs.abi import Capability, Entry, FileStat
-from modfs.errors import Changed, DataLoss
+from modfs.errors import Changed
 from modfs.files import conditional
 from modfs.files.copying import shards
 from modfs.files.copying.checkpoints import Checkpoints
-from modfs.files.copying.comparing import are_equal, keeps_crc, looks_current
+from modfs.files.copying.comparing import are_equal, looks_current
 from modfs.files.copying.listings import Destination, Tree
 from modfs.files.copying.one import copy_file, is_same, write_options
-from modfs.files.copying.order import INDEX_NAME, mark_name
+from modfs.files.copying.order import INDEX_NAME, mark_name, run_of
 from modfs.files.copying.shards import Expected
+from modfs.files.copying.twins import clone_twin
+from modfs.files.location import Location
 from modfs.files.progress import Meter, Progress
 from modfs.files.tuning import is_remote
 
@@ -30,10 +32,12 @@ class CopyCall:
     moving: bool = False
     syncing: bool = False
     """Whether to skip the files that are equal."""
+    delete: bool = False
+    """Whether what the source lacks will go."""
     quick: bool = False
     dry_run: bool = False
     copied: dict[str, int] = field(default_factory=dict)
-    """With each file's size."""
+    """With the bytes that each file took, which for a clone are none."""
     unchanged: set[str] = field(default_factory=set)
     deleted: list[str] = field(default_factory=list)
     versions: dict[str, tuple[Hashable, bool]] = field(default_factory=dict)
@@ -49,6 +53,8 @@ class Carrier:
         self.settled: set[str] = set()
         self.shared: set[str] = set()
         """The files that are their own copies, through a link or a second name."""
+        self.twins: dict[tuple[str, str], Location] = {}
+        """Shards at the destination that may be cloned, by their run and their origin."""
 
     def bring(self, name: str) -> None:
         if name in self._held.expected:
@@ -164,9 +170,20 @@ class Carrier:
         if name in self.shared or self._has_arrived(name) or self._is_held(name, expected):
             self._skip(name)
             return
-        if not self._call.dry_run:
+        is_cloned = not self._call.dry_run and self._clone_shard(name, expected)
+        if not (self._call.dry_run or is_cloned):
             self._copy_shard(name, expected)
         self.settle(name, copied=True)
+        if is_cloned:
+            self.meter.advance(stat.size)
+            self._call.copied[name] = 0
+
+    def _clone_shard(self, name: str, expected: Expected) -> bool:
+        if not expected.origin or name in self._target.files:
+            return False
+        twin = self.twins.get((run_of(name), expected.origin))
+        source, copy = self._tree.files[name].location, self._target.root.child(name)
+        return twin is not None and clone_twin(twin, source, copy, expected, self.pulse)
 
     def _is_held(self, name: str, expected: Expected) -> bool:
         """Whether the copy is sound. If it is and its source is not, that is `DataLoss`."""
@@ -176,16 +193,8 @@ class Carrier:
         source, stat = self._tree.files[name]
         if self._call.quick and looks_current(stat, old) and self._was_vouched_for(name):
             return True
-        if keeps_crc(old):
-            return shards.verify(source, expected, self.pulse, with_crc=True) == old.checksum
-        try:
-            copy = self._target.root.child(name)
-            crc = shards.verify(copy, expected, self.pulse, with_crc=keeps_crc(stat))
-        except DataLoss:
-            return False
-        if crc is None or crc != stat.checksum:
-            shards.verify(source, expected, self.pulse)
-        return True
+        copy = self._target.root.child(name), old
+        return shards.is_sound_copy((source, stat), copy, expected, self.pulse)
 
     def _was_vouched_for(self, name: str) -> bool:
         """Whether an earlier copy committed this shard, and no manager has found damage since."""

@@ -101,4 +101,5 @@ def _expected(row: dict[str, Any]) -> Expected:
     size, header_size = operator.index(row["size"]), operator.index(row["header_size"])
     if not (SHARD_NAME.fullmatch(row["name"]) and 0 <= header_size <= size):
         raise ValueError("not a shard")
-    return Expected(size, header_size, str(row["header_checksum"]), str(row["checksums"]))
+    checksums = str(row["header_checksum"]), str(row["checksums"])
+    return Expected(size, header_size, *checksums, str(row.get("origin", "")))

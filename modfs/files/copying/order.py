@@ -119,6 +119,11 @@ def step_number(directory: str) -> int | None:
     return int(match["number"]) if match else None
 
 
+def run_of(path: str) -> str:
+    """Return the directory that holds the step which holds a file."""
+    return posixpath.dirname(posixpath.dirname(path))
+
+
 def runs_among(directories: Iterable[str]) -> dict[str, dict[int, str]]:
     """For each directory that holds steps, return those by their numbers, in rising order."""
     runs: dict[str, dict[int, str]] = defaultdict(dict)

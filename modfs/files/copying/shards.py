@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from typing import NamedTuple, TypeVar
 
-from modfs.abi import Checksum, RandomAccessFile, WriteOptions
+from modfs.abi import Checksum, FileStat, RandomAccessFile, WriteOptions
 from modfs.errors import DataLoss
-from modfs.files.copying.comparing import RunningCrc
+from modfs.files.copying.comparing import RunningCrc, keeps_crc
 from modfs.files.copying.integrity import CHUNK_SIZE, DIGEST_SIZE, MAX_HEADER_SIZE, checksum
 from modfs.files.location import Location
 
@@ -29,6 +29,8 @@ class Expected(NamedTuple):
     header_size: int
     header_checksum: str
     checksums: str
+    origin: str = ""
+    """The name under which its bytes were first written, if an incremental save set it apart."""
 
 
 def damaged(reason: str, location: Location) -> DataLoss:
@@ -51,6 +53,24 @@ def verify(
         return crc.checksum if with_crc else None
 
     return _insisting(read)
+
+
+def is_sound_copy(
+    source: tuple[Location, FileStat],
+    copy: tuple[Location, FileStat],
+    expected: Expected,
+    pulse: Callable[[], None],
+) -> bool:
+    """Whether a shard's copy is sound. If it is and its source is not, that is `DataLoss`."""
+    if keeps_crc(copy[1]):
+        return verify(source[0], expected, pulse, with_crc=True) == copy[1].checksum
+    try:
+        crc = verify(copy[0], expected, pulse, with_crc=keeps_crc(source[1]))
+    except DataLoss:
+        return False
+    if crc is None or crc != source[1].checksum:
+        verify(source[0], expected, pulse)
+    return True
 
 
 def copy_verified(

@@ -104,7 +104,6 @@ def sync(
 @dataclass(kw_only=True)
 class Sync(CopyCall):
     syncing: bool = True
-    delete: bool = False
     allow_empty: bool = False
 
     def run(self, src: uris.URILike, dst: uris.URILike) -> None:

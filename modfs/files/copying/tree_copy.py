@@ -27,10 +27,13 @@ from modfs.files.copying.order import (
     in_sequences,
     mark_name,
     notice_name,
+    run_of,
+    runs_among,
     step_number,
 )
 from modfs.files.copying.removal import delete_files
 from modfs.files.copying.steps import CommittedStep
+from modfs.files.copying.twins import find_twins
 from modfs.files.location import Location
 from modfs.threads import map_in_threads
 
@@ -74,12 +77,35 @@ class TreeCopy:
         }
         # A record speaks for the index beside it, so it waits until that is about to be replaced.
         early = (n for n in held.roles[Role.RECORD] if _index_beside(n) not in target.files)
-        content = (name for name in held.roles[Role.CONTENT] if name not in in_use)
+        # A link keeps its old date, so it waits for the files that show `gc` that the copy lives.
+        may_clone = call.syncing and root.has(Capability.CLONE)
+        still = {name for name, expected in held.expected.items() if may_clone and expected.origin}
+        content = [name for name in held.roles[Role.CONTENT] if name not in in_use]
         with self.carrier.meter:
             tree.each(self._put_sealed, self._fit(held.roles[Role.CLAIM]), self._threads)
             tree.each(self._put_sealed, self._fit(early), self._threads)
-            tree.each(self.carrier.bring, self._fit(content), self._threads)
+            tree.each(self.carrier.bring, self._fit({*content} - still), self._threads)
+            self._bring_still(self._fit(still.intersection(content)))
             self._commit_all()
+
+    def _bring_still(self, names: list[str]) -> None:
+        """Bring the shards that incremental saves share. Each origin crosses at most once."""
+        carrier, target = self.carrier, self._target
+        keys = {name: (run_of(name), self.held.expected[name].origin) for name in sorted(names)}
+        committed = (dirname(name) for name in target.files if basename(name) == INDEX_NAME)
+        wanted = {run for name, (run, _) in keys.items() if name not in target.files}
+        for run, steps in runs_among(committed if wanted else ()).items():
+            newest = max(steps)
+            is_apart = not self._call.delete and steps[newest] not in self.held.members
+            if run in wanted:
+                directory = target.root.child(run) if run else target.root
+                found = find_twins(directory, steps, newest if is_apart else None)
+                carrier.twins.update(((run, origin), twin) for origin, twin in found.items())
+        firsts = {key: name for name, key in keys.items()}
+        self._tree.each(carrier.bring, firsts.values(), self._threads)
+        arrived = {key: name for key, name in firsts.items() if name in carrier.settled}
+        carrier.twins.update((key, target.root.child(name)) for key, name in arrived.items())
+        self._tree.each(carrier.bring, keys.keys() - firsts.values(), self._threads)
 
     def _fit(self, names: Iterable[str]) -> list[str]:
         withheld, trouble, is_blocked = (

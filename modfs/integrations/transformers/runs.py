@@ -8,7 +8,6 @@ from typing import Any
 
 from modfs.checkpoint.loading.calls import verify
 from modfs.checkpoint.manager.manager import Manager
-from modfs.checkpoint.manager.resuming import RunReader
 from modfs.checkpoint.manager.retention import Retention
 from modfs.checkpoint.manager.steps import Status, Step
 from modfs.files.location import Location
@@ -42,7 +41,7 @@ class Run(Manager):
         self.root = self._root
 
     def directory(self, step: int) -> Location:
-        return self._survey.directory(step)
+        return self._run.directory(step)
 
     def holds(self, place: Location) -> bool:
         """Whether a place, however it is spelt, is one of this run's checkpoints."""
@@ -64,12 +63,12 @@ class Run(Manager):
     def newest_sound(self) -> Location | None:
         """Verify before anything is restored, since a `Trainer` restores in several parts."""
 
-        def check(step: int) -> None:
-            self._team.by_leader(lambda: verify(self.directory(step).address).tensors)
+        def check(step: int, directory: Location) -> None:
+            self._team.by_leader(lambda: verify(directory.address).tensors)
 
         if (last := self.last()) and is_stock(last):
             return last
-        found = RunReader(self._root.uri, self._fence, self._survey, self._team).read_latest(check)
+        found = self._run.read_latest(check, self._team)
         return found and self.directory(found[0])
 
 

@@ -1,0 +1,194 @@
+"""A run in two tiers: steps commit on a local disk, and are uploaded to the run's bucket.
+
+The bucket has the claim, and is where a rewind commits. Each job takes a claim of its own before
+its first save, so a step's epoch says whether a job on another host has since gone back on it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from modfs.caller import warn
+from modfs.checkpoint.frameworks.flatten import FlatState
+from modfs.checkpoint.manager.claims import Fence
+from modfs.checkpoint.manager.history import StepInfo, describe_step
+from modfs.checkpoint.manager.local import LocalFence, LocalTier
+from modfs.checkpoint.manager.resuming import RunReader
+from modfs.checkpoint.manager.retention import Retention
+from modfs.checkpoint.manager.run import Request, Run
+from modfs.checkpoint.manager.steps import Status, Step
+from modfs.checkpoint.manager.uploading import upload
+from modfs.checkpoint.manager.uploads import Uploads
+from modfs.checkpoint.protocols.team import Team
+from modfs.errors import DataLoss, Error, FailedPrecondition, ResourceExhausted
+from modfs.files.location import Location
+
+KEPT_LOCALLY = 2
+
+
+class TieredRun:
+    """It has the methods of a `Run`. While a step is owed, only its upload may use the bucket."""
+
+    def __init__(
+        self, root: Location, local: Location, retention: Retention, incremental: bool, max_lag: int
+    ) -> None:
+        self._retention, self._max_lag = retention, max_lag
+        self.fence, self._local_fence = Fence(root), LocalFence(local)
+        self._bucket = Run(self.fence, retention, incremental=incremental)
+        last_two = Retention(KEPT_LOCALLY, None, None, "min")
+        self._disk = Run(self._local_fence, last_two, incremental=incremental)
+        self._tier = LocalTier(self._local_fence, self._disk.survey)
+        self._uploads = Uploads(self._choose, self._upload)
+        self._floor: int | None = None
+        """From this step up, a save needs no word from the bucket."""
+        self._unclaimed: int | None = None
+        """A step that was resumed from, and that nobody is uploading."""
+        self._raised: DataLoss | None = None
+
+    def directory(self, number: int) -> Location:
+        return self._disk.directory(number)
+
+    def claim(self) -> None:
+        self._floor = None
+        self._tier.look()
+        self._bucket.survey.note_claims()
+        self._look_at_bucket()
+        floor = max([*self._bucket.survey.numbers, *self._disk.survey.numbers], default=-1) + 1
+        self._claim(floor)
+        with suppress(ResourceExhausted):
+            self._disk.writer.take(floor)
+        self._floor = floor
+
+    def describe(self) -> list[StepInfo]:
+        """Describe the bucket's steps, and the local ones that it lacks and should have."""
+        self._tier.look()
+        found = {info.step: info for info in self._bucket.describe()}
+        found.update((step.number, describe_step(step)) for step in self._lacking())
+        return [found[number] for number in sorted(found)]
+
+    def read_latest(
+        self, read: Callable[[int, Location], Any], team: Team
+    ) -> tuple[int, Any] | None:
+        self._floor = None
+        found = RunReader(self.fence, self._bucket.survey, team, self._tier).read_latest(read)
+        if not team.rank:
+            self._unclaimed = max((step.number for step in self._lacking()), default=None)
+        return found
+
+    def commit(self, request: Request, flat: FlatState, team: Team) -> None:
+        number = request.step.number
+        has_claimed = team.by_leader(lambda: self._admit(number, request.rewind))
+        request = request._replace(rewind=request.rewind and has_claimed)
+        try:
+            self._disk.commit(request, flat, team, spared=self._uploads)
+        except ResourceExhausted as error:
+            team.by_leader(partial(self._go_around, request, has_claimed, str(error)))
+            self._bucket.commit(request, flat, team)
+            self._floor = None if request.rewind else number
+        else:
+            team.by_leader(lambda: self._send(request))
+
+    def wait(self) -> None:
+        """Wait for the uploads, or raise why the newest step is not in the bucket."""
+        try:
+            self._uploads.wait()
+        except FailedPrecondition:
+            self._floor = None
+            raise
+        with suppress(Error):  # The next save deletes them too.
+            self._disk.writer.delete_spared()
+        if (loss := self._uploads.loss) and loss is not self._raised:
+            self._raised = loss
+            raise loss
+
+    def close(self) -> None:
+        self._uploads.close()
+        self._raised = None
+        try:
+            self.wait()
+        finally:
+            self._uploads.loss = None
+        if (number := self._unclaimed) is not None:
+            self._unclaimed = None
+            warn(
+                f"step {number} is only in {self._local_fence.root.uri}; a manager uploads it once "
+                "it has saved a step, or after claim()"
+            )
+
+    def _admit(self, number: int, rewind: bool) -> bool:
+        """Refuse a step, or make way for it. Return whether that took a new claim."""
+        floor, self._floor = self._floor, None
+        self._uploads.report()
+        if floor is not None and number >= floor:
+            self._floor = floor
+            return False
+        self._uploads.wait()
+        self._tier.look()
+        self.fence.check()
+        self._look_at_bucket()
+        self._bucket.writer.admit(number, rewind)  # A refused save must not replace a live job.
+        self._disk.writer.admit(number, rewind)
+        self._claim(number)
+        if rewind:  # Until the bucket has the rewind, it must have all that there was before.
+            self._uploads.wait()
+        return True
+
+    def _look_at_bucket(self) -> None:
+        survey = self._bucket.survey
+        survey.list_steps()
+        survey.examine({*survey.unexamined(), *survey.unsettled, *survey.numbers[-1:]})
+        self._tier.judge(self.fence, survey)
+
+    def _claim(self, floor: int) -> None:
+        """Take a new claim in the bucket, and queue the local steps that it lacks."""
+        for epoch in self._local_fence.strangers(self.fence):  # No step is left of their run.
+            self._local_fence.drop(epoch)
+        self._bucket.writer.take(floor, anew=True)
+        self._tier.look()
+        self.fence.check()
+        lacking = self._lacking()
+        stamps = (step.stamp for step in self._disk.survey.steps().values())
+        self._local_fence.follow(self.fence, min((s.epoch for s in stamps if s), default=None))
+        self._disk.survey.forget_all()
+        self._bucket.survey.expect(step.save_id for step in lacking)
+        self._unclaimed = None
+        self._uploads.add(*lacking)
+
+    def _lacking(self) -> list[Step]:
+        """Return the good local steps that are newer than the newest good one in the bucket."""
+        there = [s for s in self._bucket.survey.steps().values() if s.status is Status.GOOD]
+        top = there[-1] if there else Step(-1)
+        here = self._tier.judge(self.fence, self._bucket.survey).values()
+        newer = (step for step in here if step.number >= top.number and step.save_id != top.save_id)
+        return [step for step in newer if step.status is Status.GOOD]
+
+    def _send(self, request: Request) -> None:
+        number = request.step.number
+        if request.rewind:
+            upload(self.directory(number), number, self._bucket, (), rewind=True)
+        else:
+            self._uploads.add(request.step)
+        self._floor = None
+        self._uploads.wait(self._max_lag, is_patient=True)
+        self._floor = number
+
+    def _go_around(self, request: Request, has_claimed: bool, reason: str) -> None:
+        """Make way for a step that goes straight to the bucket."""
+        number = request.step.number
+        warn(f"step {number} goes straight to {self.fence.root.uri}: {reason}")
+        if not has_claimed and number == self._floor:
+            self._floor = None  # Only a new epoch voids the local save that this one replaces.
+            self._admit(number, request.rewind)
+        self._uploads.wait()
+
+    def _choose(self, owed: Sequence[Step]) -> Step:
+        known = self._bucket.survey.steps().values()
+        earlier = [step for step in known if step.owned and step.number < owed[0].number]
+        lasting = self._retention.lasting([*earlier, *owed])
+        return next((step for step in owed if step.number in lasting), owed[-1])
+
+    def _upload(self, number: int) -> None:
+        upload(self.directory(number), number, self._bucket, self._uploads)

@@ -1,0 +1,93 @@
+"""Bringing one local step to the bucket as a save would: the same files, under the fence."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from contextlib import suppress
+
+from modfs.abi import WriteMode, WriteOptions
+from modfs.checkpoint.format.index import Index
+from modfs.checkpoint.loading.calls import verify
+from modfs.checkpoint.manager.run import Run
+from modfs.checkpoint.manager.steps import Status, Step
+from modfs.checkpoint.manager.writing import BegunSave
+from modfs.checkpoint.saving.commit import Transaction
+from modfs.errors import DataLoss, Error, FailedPrecondition, NotFound, Unavailable
+from modfs.files.copying import shards, twins
+from modfs.files.copying.indexes import HeldIndex
+from modfs.files.copying.order import INDEX_NAME, mark_name
+from modfs.files.copying.record import from_text
+from modfs.files.location import Location
+from modfs.files.tuning import threads_for
+from modfs.threads import map_in_threads
+
+
+def upload(
+    source: Location, number: int, bucket: Run, spared: Container[int], *, rewind: bool = False
+) -> None:
+    """Upload the save that a local step holds now. `DataLoss` means that this is damaged."""
+    while True:
+        held = None
+        try:
+            held = HeldIndex(source, INDEX_NAME, among_ours=True)
+            return _send(held, number, bucket, spared, rewind)
+        except (DataLoss, NotFound) as error:
+            bucket.fence.check()  # The job that replaced this one may have deleted either copy.
+            if not held:
+                raise DataLoss("the step's index is missing", source.uri) from error
+            if not held.is_replaced():
+                _require_sound(source, held.save_id)
+                if isinstance(error, DataLoss):
+                    raise Unavailable(f"it was damaged on its way: {error}", source.uri) from error
+                raise
+
+
+def _require_sound(source: Location, save_id: str | None) -> None:
+    try:
+        verify(source.address)
+    except DataLoss:
+        if save_id:
+            with suppress(Error):
+                source.child(mark_name(save_id, "damaged")).write_bytes(b"")
+        raise
+
+
+def _send(held: HeldIndex, number: int, bucket: Run, spared: Container[int], rewind: bool) -> None:
+    index = Index(held.data, held.location.uri)
+    if not (stamp := index.is_ours and index.stamp):
+        raise FailedPrecondition("the step was saved over, and not by a manager", held.location.uri)
+    metric = from_text(stamp.metric)
+    step = Step(number, {}, Status.GOOD, True, save_id=index.save_id, stamp=stamp, metric=metric)
+    begun = bucket.writer.begin(step, rewind=rewind)
+    directory = bucket.directory(number)
+    # It is given no shards to delete on failure: the job that takes over uploads the same names.
+    with Transaction(directory, overwrite=True, fenced=begun.fenced) as transaction:
+        _bring_shards(held, directory, _twins(held, number, bucket, begun))
+        transaction.check(index.shards())
+        transaction.commit(held.data)
+    bucket.survey.give_verdict(number, index.save_id, True)
+    bucket.writer.finish(number, begun, spared)
+
+
+def _twins(held: HeldIndex, number: int, bucket: Run, begun: BegunSave) -> dict[str, Location]:
+    if all(expected.origin in (None, name) for name, expected in held.expected.items()):
+        return {}
+    good = [n for n, step in bucket.survey.steps().items() if step.status is Status.GOOD]
+    return twins.find_twins(bucket.survey.root, good, begun.neighbour)
+
+
+def _bring_shards(held: HeldIndex, directory: Location, found: dict[str, Location]) -> None:
+    def bring(name: str) -> None:
+        source, copy = held.location.parent.child(name), directory.child(name)
+        expected = held.expected[name]
+        twin = found.get(expected.origin or "")
+        # A file of that name may be one that an earlier attempt has committed.
+        is_new = twin and not copy.stat_if_any()
+        if not (twin and is_new and twins.clone_twin(twin, source, copy, expected, lambda: None)):
+            options = WriteOptions(WriteMode.REPLACE, durable=True, size_hint=expected.size)
+            shards.copy_verified(source, copy, expected, options, lambda count: None)
+
+    # A link keeps its old date, so it waits for a fresh file that shows `gc` that the save lives.
+    cloned = {name for name, expected in held.expected.items() if expected.origin in found}
+    for names in held.shards - cloned, cloned:
+        map_in_threads(bring, sorted(names), threads_for(directory))

@@ -1,0 +1,1 @@
+"""Saving only what has changed. A piece is *still* if it is as the newest good step has it."""
