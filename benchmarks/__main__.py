@@ -15,6 +15,8 @@ GROUPS = [
     "copying",
     "checkpoint",
     "training",
+    "incremental",
+    "tiers",
     "ranks",
     "trainers",
     "gpu",

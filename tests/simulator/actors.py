@@ -14,11 +14,14 @@ from tests.simulator.schedule import (
     Collect,
     Copy,
     CutPower,
+    FillDisk,
     Link,
     Load,
     MakeDirectory,
+    Outage,
     Rot,
     Save,
+    Wait,
 )
 from tests.simulator.scheduler import Killed, Line
 from tests.simulator.stores import flipped
@@ -26,9 +29,11 @@ from tests.simulator.stores import flipped
 MIN_AGE = 3600
 
 
-def state_of(number):
-    """Return a state that shows in each of its parts which save wrote it."""
-    return {"save": number, "first": np.full(4, number), "second": np.full(4, -number)}
+def state_of(number, has_still_parts=False):
+    """Return a state that shows in each of its parts which save wrote it, if they change."""
+    state = {"save": number, "first": np.full(4, number), "second": np.full(4, -number)}
+    still = {"frozen": np.arange(4), "thawing": np.full(4, number // 12)}
+    return state | still if has_still_parts else state
 
 
 def uri_of(schedule, process, place):
@@ -62,6 +67,8 @@ class Actor:
         except (Exception, Killed) as error:
             outcome = error
         self._task.attempt = None
+        if isinstance(operation, Save):
+            self._task.room = None
         if self._task.is_dead:
             self._judge.note_death(attempt)
             raise Killed
@@ -76,8 +83,8 @@ class Actor:
 
     def _perform(self, operation):
         uri = self._uri(operation.place)
-        if self._schedule.is_run and isinstance(operation, Save | Load | Claim):
-            self._manager = self._manager or checkpoint.Manager(uri, **self._schedule.retention)
+        if self._schedule.is_run and isinstance(operation, Save | Load | Claim | Wait):
+            self._manager = self._manager or checkpoint.Manager(uri, **self._options())
         match operation:
             case Save():
                 self._save(operation, uri)
@@ -85,6 +92,12 @@ class Actor:
                 return self._load(uri)
             case Claim() if hasattr(self._manager, "claim"):
                 self._manager.claim()
+            case Wait():
+                self._manager.wait()
+            case Outage(calls=calls):
+                self._task.outage = calls
+            case FillDisk(files=files):
+                self._task.room = files
             case Collect():
                 checkpoint.gc(uri, min_age=MIN_AGE)
             case Copy():
@@ -99,12 +112,20 @@ class Actor:
                 self._scheduler.cut_power()
         return None
 
+    def _options(self):
+        schedule, options = self._schedule, dict(self._schedule.retention)
+        if schedule.incremental:
+            options["incremental"] = True
+        if schedule.is_tiered:
+            options |= {"local": self._uri(self._task.process.host), "max_lag": schedule.max_lag}
+        return options
+
     def _save(self, operation, uri):
         saver, where, options = checkpoint, uri, {}
         if self._manager:
             saver, where = self._manager, self._step
             options = {"metric": operation.metric, "rewind": operation.rewind}
-        state = state_of(operation.number)
+        state = state_of(operation.number, self._schedule.incremental)
         # The processes share this interpreter's queue, where one would wait for another's save.
         if not operation.background or self._scheduler.has_background_save:
             saver.save(where, state, **options)
@@ -145,16 +166,20 @@ class Actor:
     def _rot(self, operation):
         dice = self._scheduler.dice
         with self._scheduler.aside():
-            if not (victim := self._judge.condemn()):
+            if not (victim := self._judge.condemn(operation.place)):
                 return
-            directory = self._uri(victim)
+            directory = self._uri(operation.place) + victim.removeprefix(operation.place)
             index = modfs.read_bytes(f"{directory}/model.safetensors.index.json").decode()
             names = [name for name in modfs.listdir(directory) if name.endswith(operation.suffix)]
             name = dice.choice(sorted(n for n in names if n in index or n.endswith(".json")))
             uri = f"{directory}/{name}"
             data = modfs.read_bytes(uri)
+            self._judge.condemn_sharers(operation.place, victim, name)
             if operation.harm == "delete":
                 modfs.remove(uri)
+            elif self._schedule.incremental and uri.startswith("disk:"):
+                data = flipped(data, dice) if operation.harm == "flip" else data[:-1]
+                self._simulation.rot_in_place(f"{victim}/{name}", data)
             else:
                 data = flipped(data, dice) if operation.harm == "flip" else data[:-1]
                 modfs.write_bytes(uri, data)
@@ -178,13 +203,20 @@ class Actor:
                 words += [f"metric {metric}"] if is_run and metric else []
                 return ", ".join(words + (["rewind"] if operation.rewind else []))
             case Load():
-                return f"{'load_latest' if is_run else 'verify and load'} {place}"
+                host = f" on {self._task.process.host}" * self._schedule.is_tiered
+                return f"{'load_latest' if is_run else 'verify and load'} {place}{host}"
             case Copy():
                 return f"{operation.tool} {operation.origin} {place}"
             case Link():
                 return f"cp -rs {SOURCE} {place}"
             case CutPower():
                 return "cut the power"
+            case Outage(calls=calls):
+                return f"the bucket is down for {calls} calls"
+            case FillDisk(files=files):
+                return f"the disk has room for {files} files"
+            case Wait():
+                return "wait"
         verbs = {Claim: "claim", Collect: "gc", MakeDirectory: "mkdir", Rot: "rot in"}
         return f"{verbs[type(operation)]} {place}"
 

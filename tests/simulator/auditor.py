@@ -1,6 +1,9 @@
 """What a newcomer would load from each place, found with public calls and without faults."""
 
+import json
 import re
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -8,6 +11,7 @@ import modfs
 from modfs import checkpoint
 from modfs.errors import NotFound
 from tests.simulator.actors import state_of, uri_of
+from tests.simulator.schedule import SOURCE
 
 _STEP = re.compile(r"step-(\d+)")
 
@@ -21,9 +25,11 @@ class Auditor:
     def __init__(self, schedule, scheduler):
         self._schedule, self._scheduler = schedule, scheduler
         self._findings = {}
+        self._resumes = {}
 
     def forget(self, path):
         """Drop what is known of the directories above a path and below it."""
+        self._resumes = {}
         for known in list(self._findings):
             if f"{path}/".startswith(f"{known}/") or known.startswith(f"{path}/"):
                 del self._findings[known]
@@ -32,6 +38,22 @@ class Auditor:
         if not self._schedule.is_run:
             return self.step(place, 0)
         return self._find(place, lambda uri: checkpoint.Manager(uri).load_latest())
+
+    def latest_on(self, host):
+        """Return what a job with that local tier would resume from."""
+        if host not in self._resumes:
+            manager = partial(checkpoint.Manager, self._uri(SOURCE), local=self._uri(host))
+            self._resumes[host] = self._try(lambda: manager().load_latest())
+        return self._resumes[host]
+
+    def origins(self, directory):
+        """Return the origin of each of a checkpoint's shards that has one."""
+        with self._scheduler.aside(), suppress(NotFound, ValueError, KeyError):
+            index = json.loads(
+                modfs.read_bytes(f"{self._uri(directory)}/model.safetensors.index.json")
+            )
+            return {r["name"]: r["origin"] for r in index["modfs"]["shards"] if "origin" in r}
+        return {}
 
     def step(self, place, step):
         def load(uri):
@@ -62,12 +84,15 @@ class Auditor:
 
     def _find(self, path, load):
         if path not in self._findings:
-            with self._scheduler.aside():
-                try:
-                    self._findings[path] = load(self._uri(path))
-                except modfs.Error as error:
-                    self._findings[path] = error
+            self._findings[path] = self._try(lambda: load(self._uri(path)))
         return self._findings[path]
+
+    def _try(self, load):
+        with self._scheduler.aside():
+            try:
+                return load()
+            except modfs.Error as error:
+                return error
 
     def _uri(self, path):
         place, slash, rest = path[1:].partition("/")
@@ -79,7 +104,7 @@ def is_loaded(finding):
 
 
 def is_whole(state):
-    wanted = state_of(state.get("save", 0))
+    wanted = state_of(state.get("save", 0), "frozen" in state)
     return state.keys() == wanted.keys() and all(np.array_equal(state[k], wanted[k]) for k in state)
 
 

@@ -2,9 +2,11 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 from tests.simulator.schedule import (
     BACKUP,
+    HOSTS,
     LINKED,
     SOURCE,
     Claim,
@@ -13,13 +15,16 @@ from tests.simulator.schedule import (
     CutPower,
     Event,
     Fault,
+    FillDisk,
     Link,
     Load,
     MakeDirectory,
+    Outage,
     Process,
     Rot,
     Save,
     Schedule,
+    Wait,
 )
 
 RETENTIONS = (
@@ -40,6 +45,8 @@ HARMS = (
     ("delete", ".safetensors"),
     ("flip", ".index.json"),
 )
+WITH_OPTIONS = 1_000_000
+"""From this seed on, managers save incrementally, or have a local tier, or both."""
 COPY_TOOLS = ("sync", "sync --delete", "copytree")
 MISHAPS = tuple(fault for fault in Fault if fault is not Fault.PAUSE)
 
@@ -51,6 +58,8 @@ class Chance:
     would get far enough to meet one another.
     """
 
+    retentions = RETENTIONS
+
     def __init__(self, seed):
         self._random = dice = random.Random(seed)
         self._numbers = itertools.count(1)
@@ -58,7 +67,7 @@ class Chance:
         self._mishap_rate = dice.choice([0.02, 0.05, 0.1])
         self._pause_rate = dice.choice([0.01, 0.04, 0.15])
         self._has_flipped = set()
-        self._retention = dice.choice(RETENTIONS)
+        self._retention = dice.choice(self.retentions)
         self._strides = dice.choice([(1,), (1, 1, 2, 0), (1, 1, 0, -1), (2, 0, -1, -2)])
         self._stores = dice.choices(["flat", "disk"], k=2)
         self._has_power_cuts = Fault.POWER_CUT in self._mishaps and "disk" in self._stores
@@ -175,3 +184,49 @@ class Chance:
 
     def _happens(self, probability):
         return self._random.random() < probability
+
+
+class ChanceWithOptions(Chance):
+    retentions = (*RETENTIONS[3:], {"keep_last": 2}, {"keep_last": 3})
+
+    def __init__(self, seed):
+        dice = random.Random(f"options {seed}")
+        self._is_incremental, self._is_tiered = dice.choice(
+            [(1, 0), (1, 0), (0, 1), (0, 1), (1, 1)]
+        )
+        super().__init__(seed)
+        processes = self.schedule.processes
+        self.schedule = replace(
+            self.schedule,
+            processes=tuple(p._replace(host=dice.choices(HOSTS, [3, 1])[0]) for p in processes),
+            incremental=bool(self._is_incremental),
+            max_lag=dice.choice([0, 1, 2, 2, 2]) if self._is_tiered else None,
+        )
+
+    def _waves(self):
+        if self._is_incremental:  # Only a run's fourth save can clone.
+            yield [("job", [self._new(Save) for _ in range(3)])]
+        if not self._is_tiered:
+            yield from super()._waves()
+            return
+        for _ in range(self._random.randint(2, 3)):
+            yield self._crowd(has_backup=False) if self._happens(0.4) else [("job", self._job())]
+            if self._has_power_cuts and self._happens(0.5):
+                yield [("world", [self._new(CutPower)])]
+
+    def _job(self):
+        operations = []
+        for operation in super()._job():
+            if self._is_tiered and self._happens(0.15):
+                operations.append(self._new(Outage, calls=self._random.randint(1, 6)))
+            elif self._is_tiered and self._happens(0.1):
+                operations.append(self._new(FillDisk, files=self._random.randint(0, 5)))
+            operations.append(operation)
+            if self._is_tiered and self._happens(0.3):
+                operations.append(self._new(Wait))
+        if self._happens(0.15):  # The next save but one would clone what has rotted.
+            harm, suffix = self._random.choice(HARMS)
+            place = self._random.choice([SOURCE, HOSTS[0]]) if self._is_tiered else SOURCE
+            operations.append(self._new(Rot, harm=harm, suffix=suffix, place=place))
+            operations += [self._new(Save), self._new(Save)]
+        return operations

@@ -8,6 +8,7 @@ import tempfile
 import time
 import warnings
 from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import modfs
 import modfs.checkpoint
@@ -55,6 +56,10 @@ def laboratory():
         stack.enter_context(replaced_in_modfs("local_threads", lambda: 2))
         if "modfs.checkpoint.saving.heartbeat" in sys.modules:  # Release 8cec030 has none.
             stack.enter_context(replaced_in_modfs("Heartbeat", _NoHeartbeat))
+        if uploads := sys.modules.get("modfs.checkpoint.manager.uploads"):
+            stack.enter_context(replaced_in_modfs("MIN_STILL_SIZE", 1))
+            stack.enter_context(replaced(uploads, PAUSE=0))
+            stack.enter_context(mock.patch.object(uploads.Uploads, "_start", _upload_now_or_later))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
@@ -92,6 +97,14 @@ class _NoHeartbeat:
 
     def stop(self, *, wait=True):
         pass
+
+
+def _upload_now_or_later(uploads):
+    """Stand in for the thread: it gets through its work at once, or not before somebody waits."""
+    if stores.Stores.active.scheduler.dice.random() < 0.4:
+        uploads._work(is_patient=False)
+    else:
+        uploads._has_thread = False
 
 
 def _map_in_any_order(function, items, threads):

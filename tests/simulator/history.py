@@ -34,6 +34,8 @@ class Attempt:
     settled: float = NEVER
     """When it was known to have taken effect, by returning or by being loaded."""
     is_rotten: bool = False
+    is_low: bool = False
+    """Whether a higher step was begun before it, so that a claim may not reach down to it."""
 
     @property
     def number(self):
@@ -46,7 +48,9 @@ class Attempt:
     @property
     def may_claim(self):
         is_first = self.tenure.confirmed > self.began
-        return isinstance(self.operation, Save | Claim) and (is_first or self.is_rewind)
+        return isinstance(self.operation, Save | Claim) and (
+            is_first or self.is_rewind or self.is_low
+        )
 
     def __str__(self):
         return f"save #{self.number}" + (f" (step {self.step})" if self.step else "")
@@ -77,6 +81,7 @@ class History:
         attempt = Attempt(operation, process, tenure, now, step=step)
         self.attempts.append(attempt)
         if isinstance(operation, Save) and operation.place == SOURCE:
+            attempt.is_low = any(save.step > step for save in self.saves)
             self.saves.append(attempt)
         return attempt
 

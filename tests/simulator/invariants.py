@@ -112,12 +112,19 @@ class Judge:
             self._moving = None
         self._before_links = None
 
-    def condemn(self):
-        """Return the directory of the source's newest checkpoint, which is about to rot."""
-        if not is_loaded(found := self._auditor.latest(SOURCE)):
+    def condemn(self, place):
+        """Return the directory of a place's newest checkpoint, which is about to rot."""
+        if not is_loaded(found := self._auditor.latest(place)):
             return None
         self._save_of(found).is_rotten = True
-        return self._auditor.directory(SOURCE, found[0])
+        return self._auditor.directory(place, found[0])
+
+    def condemn_sharers(self, place, directory, name):
+        """Give up the steps that have a shard of the same origin as one that is about to rot."""
+        if origin := self._schedule.incremental and self._auditor.origins(directory).get(name):
+            for step in self._auditor.contents(place):
+                if origin in self._auditor.origins(self._auditor.directory(place, step)).values():
+                    self._save_of(self._auditor.step(place, step)).is_rotten = True
 
     # What must hold at every moment.
 

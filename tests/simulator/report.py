@@ -12,6 +12,8 @@ def report(result, every_call=False):
     schedule, violation = result.schedule, result.violation
     options = ", ".join(f"{name}={value}" for name, value in (schedule.retention or {}).items())
     source = f"a run ({options or 'keeping all'})" if schedule.is_run else "a checkpoint"
+    source += ", saved incrementally" * schedule.incremental
+    source += f", with local tiers (max_lag={schedule.max_lag})" * schedule.is_tiered
     text = [
         f"Seed {schedule.seed}: /source is {source} on {schedule.source_store}://, "
         f"and /backup is on {schedule.backup_store}://.",

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 SOURCE, BACKUP, LINKED = "/source", "/backup", "/linked"
 """The places: what the writers write, its copy, and a copy that is made of links."""
+HOSTS = "/host1", "/host2"
+"""The local tiers of a run whose bucket is the source."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,25 @@ class Claim(Operation):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Wait(Operation):
+    """For the uploads."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outage(Operation):
+    """The bucket is down for a job's next few calls to it."""
+
+    calls: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class FillDisk(Operation):
+    """A job's disk has room for only a few more files, until its next save has ended."""
+
+    files: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Collect(Operation):
     pass
 
@@ -62,7 +83,7 @@ class Link(Operation):
 
 @dataclass(frozen=True, kw_only=True)
 class Rot(Operation):
-    """Lasting damage to the newest checkpoint."""
+    """Lasting damage to the newest checkpoint, and on a disk to all that share the file."""
 
     harm: str
     """`flip`, `truncate` or `delete`."""
@@ -80,6 +101,7 @@ class Process(NamedTuple):
     wave: int
     """The processes of a wave run side by side, once those of the wave before have ended."""
     operations: tuple[Operation, ...]
+    host: str = HOSTS[0]
 
 
 class Fault(enum.Enum):
@@ -129,10 +151,19 @@ class Schedule:
     """Whether the POSIX plugin copies a file itself, in one call."""
     watchful: bool = False
     """Whether the stores are audited after every change, and not only between turns."""
+    incremental: bool = False
+    max_lag: int | None = None
+    """With None, managers have no local tier."""
 
     @property
     def is_run(self):
         return self.retention is not None
 
+    @property
+    def is_tiered(self):
+        return self.max_lag is not None
+
     def store_of(self, place):
+        if place in HOSTS:
+            return "disk"
         return self.backup_store if place == BACKUP else self.source_store

@@ -50,6 +50,10 @@ class Task:
         self.attempt = None
         self.dice = None
         self.calls = Counter()
+        self.outage = 0
+        """How many more of its calls to the source will fail."""
+        self.room = None
+        """For how many more files its host's disk has room, if it is nearly full."""
 
 
 class Scheduler:

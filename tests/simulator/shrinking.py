@@ -49,6 +49,8 @@ def _simplifications(schedule):
         yield replace(schedule, events={p: e for p, e in events.items() if p not in pair})
     if schedule.retention:
         yield replace(schedule, retention={})
+    if schedule.incremental:
+        yield replace(schedule, incremental=False)
 
 
 def _simpler_programs(operations):

@@ -1,18 +1,20 @@
 """Playing one schedule, from empty stores to a verdict."""
 
 import itertools
+import os
 from dataclasses import replace
 from typing import NamedTuple
 
 from tests.simulator.actors import Actor
 from tests.simulator.auditor import Auditor
-from tests.simulator.chance import Chance
+from tests.simulator.chance import WITH_OPTIONS, Chance, ChanceWithOptions
 from tests.simulator.environment import governed_by
 from tests.simulator.invariants import Judge, Violation
 from tests.simulator.power import Drive
-from tests.simulator.schedule import BACKUP, SOURCE, Load, Process, Save, Schedule
+from tests.simulator.schedule import BACKUP, SOURCE, Load, Process, Save, Schedule, Wait
 from tests.simulator.scheduler import Line, Scheduler
 from tests.simulator.stores import Stores
+from tests.simulator.tiers import TieredJudge
 
 _LAST_NUMBERS = {SOURCE: 900, BACKUP: 910}
 
@@ -26,7 +28,7 @@ class Result(NamedTuple):
 
 def explore(seed, root):
     """Play the schedule that a seed draws. `root` comes from `laboratory`."""
-    chance = Chance(seed)
+    chance = Chance(seed) if seed < WITH_OPTIONS else ChanceWithOptions(seed)
     return Simulation(chance.schedule, chance.event_at, root).play()
 
 
@@ -40,7 +42,7 @@ class Simulation:
         self.scheduler = Scheduler(schedule.seed, choose)
         self.drive = Drive(root, self.scheduler)
         self._auditor = Auditor(schedule, self.scheduler)
-        self.judge = Judge(schedule, self._auditor)
+        self.judge = (TieredJudge if schedule.is_tiered else Judge)(schedule, self._auditor)
         self._stores = Stores(self.scheduler, schedule, root)
         self._is_audited = True
         self._stores.after_change = self._after_change
@@ -59,6 +61,14 @@ class Simulation:
                 violation = found
         played = replace(self.schedule, events=self.scheduler.events)
         return Result(played, self.scheduler.trace, violation)
+
+    def rot_in_place(self, path, data):
+        """Change a file on the disk under all its names, and leave its date as it was."""
+        before = os.stat(self.root + path)
+        with open(self.root + path, "wb") as file:
+            file.write(data)
+        os.utime(self.root + path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        self._auditor.forget("")
 
     def _run(self, processes):
         self.scheduler.run(processes, lambda task: Actor(self, task).act())
@@ -82,7 +92,9 @@ class Simulation:
             self.judge.check_no_false_damage()
         metrics = self.judge.metrics_of(place)
         number = _LAST_NUMBERS[place]
-        if place == SOURCE:
+        if self.schedule.is_tiered:
+            operations = Load(number=number + 1), Save(number=number), Wait(number=number + 2)
+        elif place == SOURCE:
             operations = (Save(number=number, stride=None),)
         else:
             self.judge.watched.remove(BACKUP)

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 
 import modfs
 from modfs.abi import FileSystem, RandomAccessFile, WritableFile
-from modfs.errors import NotFound, Unavailable
+from modfs.errors import NotFound, ResourceExhausted, Unavailable
 from modfs_memory import MemoryFileSystem
 from modfs_posix import PosixFileSystem
-from tests.simulator.schedule import Fault
+from tests.simulator.schedule import HOSTS, SOURCE, Fault
 from tests.simulator.scheduler import ANYWHERE
 
 LOOKING = ANYWHERE | {Fault.ERROR}
@@ -63,6 +63,7 @@ class Stores:
         if fault is Fault.ERROR:
             raise Unavailable("the simulator failed this call")
         try:
+            self._meet_conditions(call, path)
             result = send()
             if fault is Fault.REPEAT:
                 self.after_change(call, path)
@@ -85,6 +86,18 @@ class Stores:
         if fault is Fault.FLIP and result:
             return flipped(result, self.scheduler.dice)
         return result
+
+    def _meet_conditions(self, call, path):
+        if not (task := self.scheduler.current):
+            return
+        if task.outage and path.startswith(SOURCE):
+            task.outage -= 1
+            task.attempt.is_faulted = True
+            raise Unavailable("the bucket is down")
+        if task.room is not None and call == "write" and path.startswith(HOSTS):
+            if not task.room:
+                raise ResourceExhausted("the disk is full")
+            task.room -= 1
 
     def _spliced(self, earlier, list_again):
         """Take a listing's first page from one moment, and its second from another."""

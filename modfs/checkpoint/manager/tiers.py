@@ -185,10 +185,11 @@ class TieredRun:
         self._uploads.wait()
 
     def _choose(self, owed: Sequence[Step]) -> Step:
-        known = self._bucket.survey.steps().values()
-        earlier = [step for step in known if step.owned and step.number < owed[0].number]
-        lasting = self._retention.lasting([*earlier, *owed])
-        return next((step for step in owed if step.number in lasting), owed[-1])
+        """Take the steps that are kept for long or that replace one there, and then the newest."""
+        there = {n: s for n, s in self._bucket.survey.steps().items() if s.owned and s.is_committed}
+        earlier = [step for step in there.values() if step.number < owed[0].number]
+        wanted = self._retention.lasting([*earlier, *owed]) | there.keys()
+        return next((step for step in owed if step.number in wanted), owed[-1])
 
     def _upload(self, number: int) -> None:
         upload(self.directory(number), number, self._bucket, self._uploads)

@@ -23,14 +23,14 @@ from modfs.threads import map_in_threads
 
 
 def upload(
-    source: Location, number: int, bucket: Run, spared: Container[int], *, rewind: bool = False
+    source: Location, number: int, bucket: Run, owed: Container[int], *, rewind: bool = False
 ) -> None:
     """Upload the save that a local step holds now. `DataLoss` means that this is damaged."""
     while True:
         held = None
         try:
             held = HeldIndex(source, INDEX_NAME, among_ours=True)
-            return _send(held, number, bucket, spared, rewind)
+            return _send(held, number, bucket, owed, rewind)
         except (DataLoss, NotFound) as error:
             bucket.fence.check()  # The job that replaced this one may have deleted either copy.
             if not held:
@@ -52,7 +52,7 @@ def _require_sound(source: Location, save_id: str | None) -> None:
         raise
 
 
-def _send(held: HeldIndex, number: int, bucket: Run, spared: Container[int], rewind: bool) -> None:
+def _send(held: HeldIndex, number: int, bucket: Run, owed: Container[int], rewind: bool) -> None:
     index = Index(held.data, held.location.uri)
     if not (stamp := index.is_ours and index.stamp):
         raise FailedPrecondition("the step was saved over, and not by a manager", held.location.uri)
@@ -66,7 +66,9 @@ def _send(held: HeldIndex, number: int, bucket: Run, spared: Container[int], rew
         transaction.check(index.shards())
         transaction.commit(held.data)
     bucket.survey.give_verdict(number, index.save_id, True)
-    bucket.writer.finish(number, begun, spared)
+    # Their uploads will use the same names again, which a deletion that stalled would then take.
+    to_come = [old.number for old in begun.obsolete if old.number > number and old.number in owed]
+    bucket.writer.finish(number, begun, to_come)
 
 
 def _twins(held: HeldIndex, number: int, bucket: Run, begun: BegunSave) -> dict[str, Location]:

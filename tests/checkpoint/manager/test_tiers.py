@@ -101,6 +101,15 @@ def test_uploads_take_what_lasts_and_then_the_newest(bucket, local):
     assert [info.metric for info in Manager(bucket).history()] == [1, 4, 6]
 
 
+def test_step_that_was_saved_again_is_never_skipped(bucket, local):
+    with held_back(), Manager(bucket, local=local, keep_last=2) as manager:
+        manager.save(1, state(1))
+        manager.wait()
+        manager.save(1, state(-1))
+        manager.save(2, state(2))
+    assert checkpoint.load(f"{bucket}/step-1")["n"] == -1
+
+
 def test_restart_resumes_locally_and_uploads_again(bucket, local):
     killed_owing(bucket, local, [1], [2, 3])
     with Manager(bucket, local=local) as manager:
