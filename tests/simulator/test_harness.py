@@ -9,6 +9,7 @@ import pytest
 
 import modfs
 from tests.simulator.report import report
+from tests.simulator.chance import WITH_OPTIONS
 from tests.simulator.schedule import Fault, Operation
 from tests.simulator.simulation import explore, replay
 
@@ -19,7 +20,7 @@ from tests.simulator.report import report
 from tests.simulator.simulation import explore
 
 with laboratory() as disk:
-    for seed in range(40):
+    for seed in *range(30), *range(1_000_000, 1_000_008):
         print(report(explore(seed, disk), every_call=True).partition("Replay:")[0])
 """
 
@@ -39,14 +40,14 @@ def test_a_seed_gives_one_schedule_whatever_the_hash_seed(run_python):
 
 
 def test_a_played_schedule_replays_call_for_call(disk):
-    for seed in range(30):
+    for seed in *range(20), *range(WITH_OPTIONS, WITH_OPTIONS + 5):
         result = explore(seed, disk)
         assert replay(result.schedule, disk).trace == result.trace
 
 
 def test_the_seeds_use_every_fault_and_every_operation(disk):
     faults, kinds = set(Fault), set(Operation.__subclasses__())
-    for seed in range(300):
+    for seed in *range(WITH_OPTIONS, WITH_OPTIONS + 20), *range(300):
         schedule = explore(seed, disk).schedule
         faults -= {event.fault for event in schedule.events.values()}
         kinds -= {type(o) for process in schedule.processes for o in process.operations}

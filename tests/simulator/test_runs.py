@@ -1,10 +1,11 @@
 """A fixed set of seeds. xdist deals out whole classes, so each quarter of them has one."""
 
+from tests.simulator.chance import WITH_OPTIONS
 from tests.simulator.report import report
 from tests.simulator.shrinking import shrink
 from tests.simulator.simulation import explore
 
-SEEDS = range(1000)
+SEEDS = [*range(700), *range(WITH_OPTIONS, WITH_OPTIONS + 120)]
 
 
 class Quarter:

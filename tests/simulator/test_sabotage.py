@@ -10,11 +10,16 @@ import pytest
 import modfs
 from modfs import checkpoint
 from modfs.checkpoint import Manager
+from modfs.checkpoint.manager.survey import Survey
+from modfs.checkpoint.manager.tiers import TieredRun
+from modfs.checkpoint.manager.uploads import Uploads
+from modfs.checkpoint.saving.incremental import cloning
 from modfs.errors import Unavailable
 from modfs_posix import system
 from tests.simulator.invariants import Invariant
 from tests.simulator.report import report
 from tests.simulator.schedule import (
+    HOSTS,
     LINKED,
     Copy,
     CutPower,
@@ -24,8 +29,10 @@ from tests.simulator.schedule import (
     Load,
     Point,
     Process,
+    Rot,
     Save,
     Schedule,
+    Wait,
 )
 from tests.simulator.shrinking import shrink
 from tests.simulator.simulation import explore, replay
@@ -140,6 +147,55 @@ def test_sabotage_breaks_the_invariant_that_it_should(invariant, disk):
     schedule, *sabotage = SABOTAGE[invariant]
     assert broken_by(schedule, disk) is None
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(*sabotage)
+        assert broken_by(schedule, disk) is invariant
+
+
+def on_hosts(*jobs):
+    """Give each job a wave of its own. A job is its host, and then its operations."""
+    numbers = itertools.count(1)
+    processes = [
+        Process(f"p{n}", n, tuple(kind(number=next(numbers), **given) for kind, given in job), host)
+        for n, (host, *job) in enumerate(jobs)
+    ]
+    return Schedule(0, "flat", "flat", {}, tuple(processes), max_lag=2)
+
+
+rot, wait = (Rot, {"harm": "flip", "suffix": "4.safetensors"}), (Wait, {})
+SABOTAGED_OPTIONS = {
+    "clones rot": (
+        replace(
+            schedule_of({}),
+            processes=on_hosts((HOSTS[0], *[save] * 4, rot, save, save)).processes,
+            incremental=True,
+        ),
+        (cloning._StillShard, "_equals_memory", lambda self: True),
+        Invariant.SAVES_STAY,
+    ),
+    "revives a lost host's steps": (
+        on_hosts((HOSTS[0], save, wait, save, save), (HOSTS[1], load, save, wait)),
+        (Survey, "disown", lambda self, save_ids: None),
+        Invariant.NEWEST_LOADS,
+    ),
+    "waits for no upload": (
+        on_hosts((HOSTS[0], save, wait)),
+        (TieredRun, "wait", lambda self: None),
+        Invariant.NEWEST_LOADS,
+    ),
+    "ignores the lag": (
+        on_hosts((HOSTS[0], save, save, save)),
+        (Uploads, "wait", lambda *arguments, **keywords: None),
+        Invariant.SAVES_STAY,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", SABOTAGED_OPTIONS)
+def test_sabotage_of_an_option_is_caught(case, disk):
+    schedule, sabotage, invariant = SABOTAGED_OPTIONS[case]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Uploads, "_start", lambda self: None)
+        assert broken_by(schedule, disk) is None
         patch.setattr(*sabotage)
         assert broken_by(schedule, disk) is invariant
 

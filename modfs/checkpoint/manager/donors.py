@@ -33,8 +33,9 @@ class Donors:
         newest = good[::-1][:DONOR_STEPS]
         # The two newest steps share no file, so that one bad block leaves one of them whole.
         neighbours = [step for step in good if step.number == neighbour]
+        needed = {step.save_id: step for step in (*newest, *neighbours)}
         try:
-            self._read = {step.save_id: self._shards_of(step) for step in (*newest, *neighbours)}
+            self._read = {save_id: self._shards_of(step) for save_id, step in needed.items()}
         except Error:
             return Precedent()
         shared = {each.shard.origin for step in neighbours for each in self._read[step.save_id]}

@@ -6,6 +6,7 @@ XXH3 only filters: arrays that differ in two words can be made to share its valu
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from itertools import chain
@@ -19,7 +20,7 @@ from modfs.checkpoint.saving.shards import Share, chunks_of, header_of, side_by_
 from modfs.errors import DataLoss, Error, NotFound
 from modfs.files.location import Location
 from modfs.files.progress import Meter
-from modfs.files.tuning import is_remote
+from modfs.files.tuning import is_remote, local_threads
 
 _log = logging.getLogger("modfs.checkpoint")
 
@@ -34,11 +35,13 @@ def write_with_clones(
 ) -> list[WrittenShard]:
     """Write a share, whose last shards are `still`. `doubts` gets the donors that seem damaged."""
     donors = dict(zip(list(share)[-len(still) :], still, strict=True))
+    cores = threading.Semaphore(local_threads())
 
     def write(name: str, advance: Callable[[int], None]) -> WrittenShard:
         if name not in donors:
             return write_shard(directory.child(name), share[name], advance)
-        shard, donor = _StillShard(directory.child(name), share[name], doubts), donors[name]
+        with cores:  # Or hashing on every thread would starve those that have bytes to send.
+            shard, donor = _StillShard(directory.child(name), share[name], doubts), donors[name]
         if donor and (cloned := shard.clone(donor)):
             advance(cloned.shard.size - cloned.shard.header_size)
             return cloned
