@@ -12,7 +12,9 @@ import modfs
 from modfs import checkpoint
 from modfs.checkpoint import Manager
 from modfs.errors import FailedPrecondition
+from modfs_conformance.faults import inject
 from tests.checkpoint.manager.support import Job, on_disk
+from tests.checkpoint.manager.test_incremental import cloned
 from tests.servers.faults import AtRandom
 from tests.servers.relay import passes
 
@@ -92,6 +94,20 @@ def test_run_keeps_what_its_options_say_on_a_bad_network(server, relay, root, mo
     assert {int(key.partition("/")[0]) for key in keys} == {3, 5, 10, 11, 12}
     for step in 3, 5, 10, 11, 12:
         np.testing.assert_equal(checkpoint.load(f"{root}/step-{step}"), state(step))
+
+
+@pytest.mark.parametrize("tiered", [False, True])
+def test_frozen_weights_are_cloned_on_the_server(root, tmp_path, tiered):
+    frozen = np.arange(2_200_000)
+    options = {"local": tmp_path, "max_lag": 0} if tiered else {}
+    with Manager(root, incremental=True, keep_last=2, **options) as manager:
+        for step in 1, 2, 3:
+            manager.save(step, {"frozen": frozen, **state(step, 9)})
+        with inject(root) as calls:
+            manager.save(4, {"frozen": frozen, **state(4, 9)})
+    (clone,) = cloned(root, 4)
+    assert {call.method for call in calls if clone.endswith(call.path)} <= {"stat", "list_dir"}
+    np.testing.assert_equal(Manager(root).load_latest(), (4, {"frozen": frozen, **state(4, 9)}))
 
 
 def test_damaged_step_is_passed_over(root):
