@@ -10,10 +10,11 @@ from contextlib import contextmanager
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Each collection would scan them all again, and free none."""
-    was_collecting = gc.isenabled()
+    if not gc.isenabled():  # Another thread's pause may end at any moment, and must stay ended.
+        yield
+        return
     try:
         gc.disable()
         yield
     finally:
-        if was_collecting:
-            gc.enable()
+        gc.enable()
