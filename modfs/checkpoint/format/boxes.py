@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
-from modfs.checkpoint.format.tensors import Box, Shape
+from modfs.checkpoint.format.tensors import Box, Shape, make_shape
 from modfs.dtypes import Array
 
 MAX_SPLIT_AXES = 8
+
+
+def make_box(offsets: Any, shape: Any) -> Box:
+    """Return a box from untrusted JSON, or raise `ValueError` or `TypeError`."""
+    if type(offsets) is not list or type(shape) is not list:
+        raise ValueError(f"{[offsets, shape]!r:.80} is not a box")
+    return _checked_box(len(offsets), *offsets, *shape)
+
+
+# A rank holds the same box of many tensors. Untyped, 1.0 and True would pass for a 1 seen before.
+@functools.lru_cache(maxsize=1024, typed=True)
+def _checked_box(axes: int, *numbers: Any) -> Box:
+    return Box(make_shape(numbers[:axes]), make_shape(numbers[axes:]))
 
 
 def boxes_of_range(shape: Shape, start: int, stop: int) -> Iterator[Box]:
@@ -53,10 +68,14 @@ def shift(box: Box, offsets: Shape) -> Box:
 
 
 def intersect(a: Box, b: Box) -> Box | None:
-    starts = tuple(map(max, a.offsets, b.offsets))
-    stops = map(min, _ends(a), _ends(b))
-    shape = tuple(stop - start for start, stop in zip(starts, stops, strict=True))
-    return Box(starts, shape) if all(size > 0 for size in shape) else None
+    offsets, shape = [], []
+    for a_start, a_size, b_start, b_size in zip(*a, *b, strict=True):
+        start, stop = max(a_start, b_start), min(a_start + a_size, b_start + b_size)
+        if stop <= start:  # As with nearly every piece that a rank tries.
+            return None
+        offsets.append(start)
+        shape.append(stop - start)
+    return Box(tuple(offsets), tuple(shape))
 
 
 def part(array: Array, box: Box, origin: Shape | None = None) -> Array:

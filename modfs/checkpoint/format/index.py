@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from modfs.checkpoint.format import boxes, diagnosis
@@ -14,7 +14,6 @@ from modfs.checkpoint.format.limits import MAX_INDEX_SIZE, MAX_TENSORS, check_te
 from modfs.checkpoint.format.tensors import (
     CHUNK_SIZE,
     DIGEST_SIZE,
-    Box,
     OutgoingPiece,
     Piece,
     StoredSpec,
@@ -41,6 +40,8 @@ from modfs.files.rereading import read_settled
 
 FORMAT = integrity.INDEX_FORMAT
 SINGLE_NAME = order.SINGLE_NAME
+
+_part_spec = lru_cache(maxsize=1024)(make_spec)
 
 
 class Shard(NamedTuple):
@@ -171,6 +172,7 @@ def read(location: Location) -> bytes | None:
 class Index:
     """A parsed index, ours or another tool's. Damage is `DataLoss`."""
 
+    @collector_paused()
     def __init__(self, data: bytes, uri: str, *, verify: bool = True) -> None:
         self._uri = uri
         intact = integrity.is_sealed(INDEX_OPENING, data)
@@ -243,6 +245,7 @@ class Index:
                 raise ValueError("a shard is listed twice")
             return shards
 
+    @collector_paused()
     def contents(self) -> Contents:
         shards = self.shards()
         with self._parsing():
@@ -254,8 +257,9 @@ class Index:
             split: dict[int, list[Piece]] = {}
             for number, record in enumerate(section["shards"]):
                 _place_pieces(number, record, tensors, keys, split)
+            tile = cache(boxes.tile)  # Many tensors are cut alike.
             for number, pieces in split.items():
-                _join_pieces(tensors[number], section["split_names"][str(number)], pieces)
+                _join_pieces(tensors[number], section["split_names"][str(number)], pieces, tile)
             if not all(tensor.pieces for tensor in tensors):
                 raise ValueError("a tensor has no pieces")
             skeleton = decode(section["tree"], tensors)
@@ -292,12 +296,12 @@ def _place_pieces(
     digests = bytes.fromhex(record["checksums"])
     start, first_digest = record["header_size"], 0
     for row in record["pieces"]:
-        number, box = (row, None) if type(row) is int else _decode_box(*row)
+        number, box = (row, None) if type(row) is int else (row[0], boxes.make_box(*row[1:]))
         if not 0 <= number < len(tensors) or tensors[number].pieces:
             raise ValueError(f"the tensor {number} is unknown or stored twice")
         tensor, key = tensors[number], next(keys)
         spec = tensor.spec
-        nbytes = spec.nbytes if box is None else make_spec(spec.kind, spec.dtype, box.shape).nbytes
+        nbytes = spec.nbytes if box is None else _part_spec(spec.kind, spec.dtype, box.shape).nbytes
         last_digest = first_digest + -(-nbytes // CHUNK_SIZE) * DIGEST_SIZE
         piece = Piece(shard, start, nbytes, digests[first_digest:last_digest], box)
         if box is None:
@@ -309,12 +313,10 @@ def _place_pieces(
         raise ValueError(f"the pieces of {record['name']} do not add up to it")
 
 
-def _decode_box(number: int, offsets: Any, shape: Any) -> tuple[int, Box]:
-    return number, Box(make_shape(offsets), make_shape(shape))
-
-
-def _join_pieces(tensor: StoredTensor, name: Any, pieces: list[Piece]) -> None:
-    covered = boxes.tile((piece.box for piece in pieces if piece.box), tensor.spec.shape)
+def _join_pieces(
+    tensor: StoredTensor, name: Any, pieces: list[Piece], tile: Callable[..., bool]
+) -> None:
+    covered = tile(tuple([piece.box for piece in pieces]), tensor.spec.shape)
     if tensor.pieces or not covered:
         raise ValueError(f"the pieces of {name!r} do not cover it exactly once")
     tensor.name, tensor.pieces = str(name), tuple(pieces)

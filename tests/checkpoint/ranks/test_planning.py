@@ -3,8 +3,9 @@ import pytest
 
 from modfs import checkpoint
 from modfs.checkpoint import Part, PerRank
-from modfs.errors import InvalidArgument
+from modfs.errors import DataLoss, InvalidArgument
 from tests.checkpoint.ranks.threads import Rows
+from tests.checkpoint.support import rewrite_index
 
 
 def state_of(team, step, tensors=50):
@@ -84,3 +85,46 @@ def test_a_kept_plan_still_compares_replicas_and_a_refused_one_is_not_kept(threa
 
     threads(2).run(work)
     assert checkpoint.load(file_root)["w"].tolist() == [1, 1]
+
+
+def test_a_tensor_keeps_a_name_that_is_also_the_key_of_anothers_piece(threads, file_root):
+    def work(team):
+        state = {"w": Rows(np.full((1, 1), team.rank), team.rank, 2), "w@0,0": np.ones(1)}
+        checkpoint.save(file_root, state, group=team)
+
+    threads(2).run(work)
+    assert list(checkpoint.inspect(file_root).tensors) == ["w", "w@0,0"]
+    np.testing.assert_equal(checkpoint.load(file_root), {"w": [[0], [1]], "w@0,0": [1]})
+
+
+def test_a_cut_that_covers_one_tensor_does_not_pass_for_a_larger_one(threads, file_root):
+    def work(team):
+        state = {f"w{rows}": Rows(np.ones((1, 1)), team.rank, rows) for rows in (2, 3)}
+        with pytest.raises(InvalidArgument, match="'w3' do not cover"):
+            checkpoint.save(file_root, state, group=team)
+
+    threads(2).run(work)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "cause"),
+    [
+        ([True, 0], "not a shape"),
+        ([1.0, 0], "not a shape"),
+        ([0, 0], "'b' do not cover"),
+        ([1], "'b' do not cover"),
+        ("", "not a box"),
+    ],
+)
+def test_a_bad_box_is_refused_beside_a_tensor_that_is_cut_alike(threads, file_root, offsets, cause):
+    def work(team):
+        state = {name: Rows(np.ones((1, 1)), team.rank, 2) for name in "ab"}
+        checkpoint.save(file_root, state, group=team)
+
+    def spoil(document):
+        document["modfs"]["shards"][1]["pieces"][1][1] = offsets
+
+    threads(2).run(work)
+    rewrite_index(file_root, spoil)
+    with pytest.raises(DataLoss, match=cause):
+        checkpoint.inspect(file_root)

@@ -1,9 +1,15 @@
-"""Dividing the writing among the ranks, by what each of them holds."""
+"""Dividing the writing among the ranks, by what each of them holds.
+
+There may be millions of pieces. They are made rank by rank, which is how every later step visits
+them: in any other order, each visit would miss the processor's cache.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from modfs.checkpoint.format import boxes
@@ -16,6 +22,9 @@ from modfs.errors import InvalidArgument
 
 _Holders: TypeAlias = list[tuple[int, int]]
 """The ranks that could write a piece, each with its position in that rank's holdings."""
+_Share: TypeAlias = dict[OutgoingPiece, int]
+"""The pieces that one rank writes, each with its position."""
+_TENSOR = attrgetter("tensor")
 
 
 class Orders(NamedTuple):
@@ -43,75 +52,104 @@ def divide(
     tensors: Sequence[Any], numbers: Sequence[Sequence[int]], holdings: Sequence[Holdings]
 ) -> tuple[Division, list[Orders]]:
     """Plan for merged `tensors`, among which `numbers` finds those of each rank's outline."""
-    spec_of = functools.cache(make_spec)
-    specs = [spec_of(kind, dtype, tuple(shape)) for _, kind, dtype, shape in tensors]
-    held: dict[OutgoingPiece, _Holders] = {}
-    split_names: dict[int, str] = {}
-    tile = functools.cache(boxes.tile)  # Many tensors are cut alike.
-    for number, parts in enumerate(_find_holders(specs, numbers, holdings)):
-        key, spec = tensors[number][0], specs[number]
-        if list(parts) == [_everything(spec.shape)]:
-            held[OutgoingPiece(key, number, spec, None)] = parts.popitem()[1]
-            continue
-        if not tile(tuple(parts), spec.shape):
-            raise InvalidArgument(
-                f"the ranks' pieces of {key!r} do not cover it exactly once; the group must "
-                "hold every rank of its mesh, and all must shard it alike"
-            )
-        split_names[number] = key
-        for (offsets, shape), holders in parts.items():
-            name, part = f"{key}@{','.join(map(str, offsets))}", spec_of(*spec[:2], shape)
-            held[OutgoingPiece(name, number, part, None, offsets)] = holders
-    own_starts = []
-    for rank, each in enumerate(holdings):
-        own_starts.append(len(specs))
+    cuts = _Cuts(tensors, numbers, holdings)
+    division = Division(list(cuts.specs), cuts.split_names, [], [[] for _ in holdings], [])
+    shares: list[_Share] = [{} for _ in holdings]
+    copies: dict[tuple[int, Box], _Holders] = defaultdict(list)
+    for rank, share in enumerate(shares):
+        for position, number, box in cuts.held_by(rank):
+            if box in cuts.repeated[number]:
+                copies[number, box].append((rank, position))
+            else:
+                share[cuts.piece(number, box)] = position
+        specs, each = division.specs, holdings[rank]
+        division.own_starts.append(len(specs))
         for position, (key, kind, dtype, shape) in enumerate(each.own, len(each.tensors)):
-            specs.append(spec_of(kind, dtype, tuple(shape)))
-            held[OutgoingPiece(key, len(specs) - 1, specs[-1], None)] = [(rank, position)]
-    make_unique(list(held))
+            specs.append(cuts.spec_of(kind, dtype, tuple(shape)))
+            share[OutgoingPiece(key, len(specs) - 1, specs[-1], None)] = position
+    replicas = {cuts.piece(*which): holders for which, holders in copies.items()}
+    _deal(replicas, shares)
+    _settle_keys(shares)
 
-    division = Division(specs, split_names, [], [[] for _ in holdings], own_starts)
     orders = [Orders([], []) for _ in holdings]
-    for piece, holders in held.items():
-        for rank, position in holders if len(holders) > 1 and piece.spec.nbytes else ():
+    for piece, holders in replicas.items():
+        for rank, position in holders if piece.spec.nbytes else ():
             division.replicas[rank].append(piece)
             orders[rank].replicas.append(position)
-    for share, each, order in zip(_share(held, len(holdings)), holdings, orders, strict=True):
+    for share, each, order in zip(shares, holdings, orders, strict=True):
         # A rank with nothing to write leaves an empty shard, which proves that it shares the store.
-        division.runs.append(runs := plan_shards(list(share), each.threads) or [[]])
+        division.runs.append(runs := plan_shards(sorted(share, key=_TENSOR), each.threads) or [[]])
         order.shards.extend([(share[piece], piece.key) for piece in run] for run in runs)
     return division, orders
 
 
-def _find_holders(
-    specs: Sequence[StoredSpec], numbers: Sequence[Sequence[int]], holdings: Sequence[Holdings]
-) -> list[dict[Box, _Holders]]:
-    """Return each tensor's distinct boxes. Of a tensor with elements, none of them is empty."""
-    found: list[dict[Box, _Holders]] = [{} for _ in specs]
-    wholes = [_everything(spec.shape) for spec in specs]
-    for rank, each in enumerate(holdings):
+class _Cuts:
+    """How the ranks cut each tensor. Many are cut alike, and each way is checked once."""
+
+    def __init__(
+        self, tensors: Sequence[Any], numbers: Sequence[Sequence[int]], holdings: Sequence[Holdings]
+    ) -> None:
+        self._numbers, self._holdings = numbers, holdings
+        self._suffix_of = functools.cache(lambda offsets: f"@{','.join(map(str, offsets))}")
+        self.spec_of = functools.cache(make_spec)
+        self._keys = [key for key, *_ in tensors]
+        self.specs = [self.spec_of(kind, dtype, tuple(shape)) for _, kind, dtype, shape in tensors]
+        self._wholes = [Box((0,) * len(spec.shape), spec.shape) for spec in self.specs]
+        self.split_names: dict[int, str] = {}
+        self.repeated: list[set[Box]] = []
+        """Each tensor's boxes of which there are several copies."""
+
+        cuts: list[list[Box]] = [[] for _ in tensors]
+        for rank in range(len(holdings)):
+            for _, number, box in self.held_by(rank):
+                cuts[number].append(box)
+        repeated_in = functools.cache(_repeated_in)
+        for number, (key, spec, cut) in enumerate(zip(self._keys, self.specs, cuts, strict=True)):
+            if (repeated := repeated_in(tuple(cut), spec.shape)) is None:
+                raise InvalidArgument(
+                    f"the ranks' pieces of {key!r} do not cover it exactly once; the group must "
+                    "hold every rank of its mesh, and all must shard it alike"
+                )
+            self.repeated.append(repeated)
+            if cut and cut[0].shape != spec.shape:
+                self.split_names[number] = key
+
+    def held_by(self, rank: int) -> Iterator[tuple[int, int, Box]]:
+        """Yield each piece's position, tensor and box. Only an empty tensor's box is empty."""
+        each, numbers = self._holdings[rank], self._numbers[rank]
         regions = [box and Box(*map(tuple, box)) for box in each.boxes]
         for position, (local, region) in enumerate(zip(each.tensors, each.regions, strict=True)):
-            number = numbers[rank][local]
-            whole = wholes[number]
-            box = (specs[number].nbytes and regions[region]) or whole
+            number = numbers[local]
+            whole = self._wholes[number]
+            box = (self.specs[number].nbytes and regions[region]) or whole
             if box is whole or (len(box.shape) == len(whole.shape) and 0 not in box.shape):
-                found[number].setdefault(box, []).append((rank, position))
-    return found
+                yield position, number, box
+
+    def piece(self, number: int, box: Box) -> OutgoingPiece:
+        key, spec = self._keys[number], self.specs[number]
+        if number not in self.split_names:
+            return OutgoingPiece(key, number, spec, None)
+        part = self.spec_of(spec.kind, spec.dtype, box.shape)
+        return OutgoingPiece(key + self._suffix_of(box.offsets), number, part, None, box.offsets)
 
 
-def _everything(shape: Shape) -> Box:
-    return Box((0,) * len(shape), shape)
+def _repeated_in(cut: Sequence[Box], shape: Shape) -> set[Box] | None:
+    """Return the boxes that come more than once, or None unless the distinct ones tile `shape`."""
+    counts = Counter(cut)
+    return {box for box in counts if counts[box] > 1} if boxes.tile(counts, shape) else None
 
 
-def _share(held: dict[OutgoingPiece, _Holders], size: int) -> list[dict[OutgoingPiece, int]]:
-    """Give each piece to the least burdened of its holders. Return each rank's, with positions."""
-    loads = [0] * size
-    writers = {}
-    for piece in sorted(held, key=lambda piece: (len(held[piece]), -piece.spec.nbytes)):
-        writers[piece] = rank, _ = min(held[piece], key=lambda holder: loads[holder[0]])
+def _deal(replicas: dict[OutgoingPiece, _Holders], shares: Sequence[_Share]) -> None:
+    """Add each piece to the share of the least burdened of its holders."""
+    loads = [sum(piece.spec.nbytes for piece in share) for share in shares]
+    for piece in sorted(replicas, key=lambda piece: (len(replicas[piece]), -piece.spec.nbytes)):
+        rank, position = min(replicas[piece], key=lambda holder: loads[holder[0]])
+        shares[rank][piece] = position
         loads[rank] += piece.spec.nbytes
-    shares: list[dict[OutgoingPiece, int]] = [{} for _ in range(size)]
-    for piece in held:
-        rank, shares[rank][piece] = writers[piece]
-    return shares
+
+
+def _settle_keys(shares: Sequence[_Share]) -> None:
+    """A whole tensor's key is its name, so where keys collide, a box gives way."""
+    wholes = [piece for share in shares for piece in share if piece.offsets is None]
+    parts = [piece for share in shares for piece in share if piece.offsets is not None]
+    make_unique(sorted(wholes, key=_TENSOR) + parts)
