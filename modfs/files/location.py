@@ -354,7 +354,13 @@ class GuardedReader(RandomAccessFile):
     def read_into(self, offset: int, buffer: memoryview) -> int:
         if self._location.mount.inherited:
             self._reopen()
-        return self._location.call(self._file.read_into, offset, buffer)
+        try:  # As `call` does. Every read comes this way, so the frame is worth saving.
+            return self._file.read_into(offset, buffer)
+        except Error as error:
+            self._location.relabel(error)
+            raise
+        except Exception as error:
+            raise self._location.wrap_unexpected(error) from error
 
     def close(self) -> None:
         if self._closed:

@@ -28,26 +28,36 @@ def flat_bytes(data: ReadableBuffer) -> memoryview:
     return memoryview(view.tobytes())
 
 
-class RawReader(io.RawIOBase):
-    """A position in a random-access file."""
+def _closed(uri: str) -> Error:
+    return InvalidArgument("the file is closed", uri)
 
+
+class RawReader(io.RawIOBase):
+    """A position in a random-access file.
+
+    A large read empties the processor's cache, which makes each Python call after it cost about a
+    microsecond. So `seekable`, `seek` and `readinto`, which one read may all need, call no helper.
+    """
+
+    __slots__ = ("_file", "_position", "closed")
     mode = "rb"
 
     def __init__(self, location: Location) -> None:
+        self.closed: bool = False  # Quicker to look up than the base class's property.
         self.name = location.uri
         self._position = 0
         self._file = location.open_read()
 
-    def readable(self) -> bool:
-        self._check_open()
+    def seekable(self) -> bool:
+        if self.closed:
+            raise _closed(self.name)
         return True
 
-    def seekable(self) -> bool:
-        self._check_open()
-        return True
+    readable = seekable
 
     def readinto(self, buffer: WriteableBuffer) -> int:
-        self._check_open()
+        if self.closed:
+            raise _closed(self.name)
         view = memoryview(buffer)
         count = self._file.read_into(self._position, view.cast("B")) if view.nbytes else 0
         self._position += count
@@ -62,11 +72,14 @@ class RawReader(io.RawIOBase):
         return data + super().readall() if count == wanted else data  # The file may have grown.
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._check_open()
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._file.stat.size}
-        if whence not in origins:
-            raise InvalidArgument(f"whence must be 0, 1 or 2, not {whence!r}", self.name)
-        position = origins[whence] + operator.index(offset)
+        if self.closed:
+            raise _closed(self.name)
+        position = operator.index(offset)
+        if whence != os.SEEK_SET:
+            origins = {os.SEEK_CUR: self._position, os.SEEK_END: self._file.stat.size}
+            if whence not in origins:
+                raise InvalidArgument(f"whence must be 0, 1 or 2, not {whence!r}", self.name)
+            position += origins[whence]
         if position < 0:
             # An OSError, as from a real file: zipfile probes short files this way.
             raise FailedPrecondition("cannot seek before the start of the file", self.name)
@@ -79,10 +92,7 @@ class RawReader(io.RawIOBase):
                 self._file.close()
         finally:
             super().close()
-
-    def _check_open(self) -> None:
-        if self.closed:
-            raise InvalidArgument("the file is closed", self.name)
+            self.closed = True
 
 
 class _State(enum.Enum):
@@ -225,7 +235,7 @@ class Writer(io.BufferedIOBase):
 
     def _check_open(self) -> None:
         if self._state is not _State.OPEN:
-            raise InvalidArgument("the file is closed", self.name)
+            raise _closed(self.name)
 
     def _check_usable(self) -> None:
         self._check_open()

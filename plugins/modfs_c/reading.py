@@ -38,21 +38,26 @@ class Reader(RandomAccessFile):
         if offset + size > _FARTHEST:
             size = _FARTHEST - offset
         done = 0
-        with ffi.from_buffer(_BYTES, buffer, True) as start:
-            while (wanted := size - done) > 0:
-                attempt, into = Call(), start + done if done else start
-                count: int = attempt.run(
-                    self._read, self._file.pointer, offset + done, wanted, into, attempt.status
-                )
-                if count == wanted and not attempt.failure:
-                    return size
-                if not attempt.reached_the_end:
-                    attempt.check()
-                if not 0 <= count <= wanted:
-                    raise Internal(f"the plugin's read of {wanted} bytes returned {count}")
-                done += count
-                if attempt.reached_the_end or not count:
-                    break
+        while (wanted := size - done) > 0:
+            attempt = Call()
+            count: int = attempt.run(
+                self._read,
+                self._file.pointer,
+                offset + done,
+                wanted,
+                # In no variable, where a traceback would keep the caller's buffer exported.
+                ffi.from_buffer(_BYTES, buffer[done:] if done else buffer, True),
+                attempt.status,
+            )
+            if count == wanted and not attempt.failure:
+                return size
+            if not attempt.reached_the_end:
+                attempt.check()
+            if not 0 <= count <= wanted:
+                raise Internal(f"the plugin's read of {wanted} bytes returned {count}")
+            done += count
+            if attempt.reached_the_end or not count:
+                break
         return done
 
     def close(self) -> None:

@@ -175,3 +175,22 @@ with modfs.open(f"{root}/r", "rb") as reader, modfs.open(f"{root}/w", "w") as wr
 print(modfs.read_bytes(f"{root}/w"))
 """
     assert run_python(program, root) == "b'read'\n0 False b'read'\nb'parent'\n"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda file: file.readable(),
+        lambda file: file.seekable(),
+        lambda file: file.seek(0),
+        lambda file: file.readinto(bytearray(1)),
+    ],
+)
+def test_closed_reader_refuses_calls(memory_root, call):
+    modfs.write_bytes(f"{memory_root}/f", b"old")
+    with modfs.open(f"{memory_root}/f", "rb") as file:
+        assert not file.closed
+    for layer in file, file.raw:
+        assert layer.closed
+        with pytest.raises(ValueError, match="closed"):
+            call(layer)
