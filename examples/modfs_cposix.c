@@ -10,6 +10,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,7 +25,7 @@
 #define SCHEME "cposix"
 #define UNUSED __attribute__((unused))
 
-enum { COPY_SIZE = 128 * 1024, WRITEBACK_SIZE = 8 * 1024 * 1024 };
+enum { COPY_SIZE = 128 * 1024, WRITEBACK_SIZE = 8 * 1024 * 1024, MAX_LINKS = 40 };
 
 /* ---- Helpers ------------------------------------------------------------------------------- */
 
@@ -42,6 +43,15 @@ static void* must(void* allocated) {
 
 static void* duplicate(const void* value, size_t size) {
   return memcpy(must(malloc(size)), value, size);
+}
+
+/* Returns the path of a name in the directory that holds another path. The caller frees it. */
+static char* beside(const char* path, const char* name) {
+  const char* slash = strrchr(path, '/');
+  int directory_length = slash ? slash + 1 - path : 0;
+  char* result = must(malloc(directory_length + strlen(name) + 1));
+  sprintf(result, "%.*s%s", directory_length, path, name);
+  return result;
 }
 
 /* Opens a file that is not a directory, and describes it. Returns -1 on failure. */
@@ -159,7 +169,7 @@ typedef struct {
   int fd; /* -1 once closed. */
   /* The rest is set only by the extension's begin. */
   char *path, *staging, *if_version;
-  bool exclusive, durable;
+  bool exclusive, durable, through_link;
   size_t waiting; /* Bytes that the disk has not been asked to start on. */
 } Writer;
 
@@ -274,10 +284,9 @@ static void fs_copy_file(UNUSED const TF_Filesystem* fs, const char* source,
   if (from < 0) return;
   uint64_t random = 0;
   getentropy(&random, sizeof random);
-  const char* slash = strrchr(destination, '/');
-  int directory_length = slash ? slash + 1 - destination : 0;
-  char* staging = must(malloc(directory_length + sizeof ".modfs-0123456789abcdef.tmp"));
-  sprintf(staging, "%.*s.modfs-%016" PRIx64 ".tmp", directory_length, destination, random);
+  char name[sizeof ".modfs-0123456789abcdef.tmp"];
+  sprintf(name, ".modfs-%016" PRIx64 ".tmp", random);
+  char* staging = beside(destination, name);
 
   Writer to = {.fd = open(staging, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)};
   if (check(to.fd >= 0, "open", status)) {
@@ -441,23 +450,52 @@ static void delete_version(UNUSED const TF_Filesystem* fs, const char* path, con
 
 /* ---- The extension: only a commit publishes ------------------------------------------------ */
 
+static void sync_path(UNUSED const TF_Filesystem* fs, const char* path, TF_Status* status) {
+  int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (!check(fd >= 0, "open", status)) return;
+  /* Some mounts cannot sync a directory, because their server keeps the names. */
+  check(fsync(fd) == 0 || errno == EINVAL, "fsync", status);
+  close(fd);
+}
+
+/* Returns where a path's links lead. Unlike realpath, it needs nothing to be there yet. */
+static char* follow_links(const char* path) {
+  char *name = must(strdup(path)), target[PATH_MAX];
+  for (int count = 0; count < MAX_LINKS; count++) {
+    ssize_t length = readlink(name, target, sizeof target - 1);
+    if (length < 0) break;
+    target[length] = '\0';
+    char* next = beside(target[0] == '/' ? "" : name, target);
+    free(name);
+    name = next;
+  }
+  return name;
+}
+
 static void begin(UNUSED const TF_Filesystem* fs, const char* path,
                   const modfs_write_options* options, TF_WritableFile* file, TF_Status* status) {
   struct stat old;
   bool exists = stat(path, &old) == 0;
+  if (!check(exists || errno != ELOOP, "stat", status)) return;
+  /* A plain write changes a link's target. A condition is about the name itself. */
+  char* name = options->exclusive || options->if_version ? must(strdup(path)) : follow_links(path);
+  char* staging = beside(name, basename(options->staging));
   if (exists && S_ISDIR(old.st_mode)) {
     TF_SetStatusFromIOError(status, EISDIR, "open");
   } else if (exists && !S_ISREG(old.st_mode)) {
     TF_SetStatus(status, TF_FAILED_PRECONDITION, "a device or a pipe cannot be replaced");
-  } else if (open_to_write(options->staging, O_EXCL, file, status)) {
+  } else if (open_to_write(staging, O_EXCL, file, status)) {
     Writer* writer = file->plugin_file;
-    writer->path = must(strdup(path));
-    writer->staging = must(strdup(options->staging));
+    writer->path = must(strdup(name));
+    writer->staging = must(strdup(staging));
+    writer->through_link = strcmp(name, path) != 0;
     writer->if_version = options->if_version ? must(strdup(options->if_version)) : NULL;
     writer->exclusive = options->exclusive;
     writer->durable = options->durable;
     if (exists) fchmod(writer->fd, old.st_mode & 0777); /* A private file stays private. */
   }
+  free(staging);
+  free(name);
 }
 
 static void commit(const TF_WritableFile* file, TF_Status* status) {
@@ -469,22 +507,17 @@ static void commit(const TF_WritableFile* file, TF_Status* status) {
     change_version(writer->path, writer->if_version, writer->staging, status);
   } else if (writer->exclusive) { /* Unlike rename, link refuses a name that is taken. */
     if (check(link(writer->staging, writer->path) == 0, "link", status)) unlink(writer->staging);
-  } else {
-    check(rename(writer->staging, writer->path) == 0, "rename", status);
+  } else if (check(rename(writer->staging, writer->path) == 0, "rename", status) &&
+             writer->durable && writer->through_link) {
+    char* directory = beside(writer->path, "."); /* modfs syncs only the link's. */
+    sync_path(NULL, directory, status);
+    free(directory);
   }
 }
 
 static void discard(const TF_WritableFile* file, TF_Status* status) {
   const Writer* writer = file->plugin_file;
   check(unlink(writer->staging) == 0 || errno == ENOENT || errno == ENOTDIR, "unlink", status);
-}
-
-static void sync_path(UNUSED const TF_Filesystem* fs, const char* path, TF_Status* status) {
-  int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (!check(fd >= 0, "open", status)) return;
-  /* Some mounts cannot sync a directory, because their server keeps the names. */
-  check(fsync(fd) == 0 || errno == EINVAL, "fsync", status);
-  close(fd);
 }
 
 const modfs_extension* modfs_get_extension(UNUSED const char* scheme, int version) {

@@ -1,11 +1,14 @@
 """Only success publishes, whenever the plugin's own files would."""
 
+import os
+import shutil
 from contextlib import suppress
 
 import pytest
 
 import modfs
-from modfs.errors import Error, ResourceExhausted
+from modfs import checkpoint
+from modfs.errors import AlreadyExists, Error, ResourceExhausted
 from tests.plugins.c.building import WITHOUT_EXTENSION
 
 # As a plugin for a bucket may, it gathers the bytes and stores them on flush, on close, and on a
@@ -207,3 +210,28 @@ def test_a_copy_over_a_private_file_stays_private(rigged, tmp_path):
     (tmp_path / "private").touch(0o600)
     modfs.copy(f"{root}/source", f"{root}/private")
     assert (tmp_path / "private").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("durable", [False, True])
+def test_a_write_to_a_link_changes_the_file_that_it_leads_to(rigged, tmp_path, durable):
+    root = rigged()
+    modfs.write_bytes(tmp_path / "far/old", b"old", parents=True)
+    links = {"near": "far/hop", "far/hop": "old", "dangling": tmp_path / "far/new", "loop": "loop"}
+    for name, target in links.items():
+        (tmp_path / name).symlink_to(target)
+    with pytest.raises(AlreadyExists), modfs.open(f"{root}/dangling", "xb"):
+        pass
+    with pytest.raises(Error, match="symbolic links"):
+        modfs.write_bytes(f"{root}/loop", b"")
+    for name in "near", "dangling":
+        modfs.write_bytes(f"{root}/{name}", name.encode(), durable=durable)
+    assert contents(tmp_path / "far") == {"hop": b"near", "old": b"near", "new": b"dangling"}
+    assert all((tmp_path / name).is_symlink() for name in links)
+
+
+def test_a_save_over_links_leaves_the_checkpoint_that_they_lead_to(rigged, tmp_path):
+    root = rigged()
+    checkpoint.save(tmp_path / "base", {"step": 1})
+    shutil.copytree(tmp_path / "base", tmp_path / "work", copy_function=os.symlink)
+    checkpoint.save(f"{root}/work", {"step": 2})
+    assert [checkpoint.load(tmp_path / name)["step"] for name in ("base", "work")] == [1, 2]
