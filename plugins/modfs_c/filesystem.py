@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
+from posixpath import dirname
 from typing import Any, ClassVar
 
 from modfs.abi import (
@@ -33,7 +34,7 @@ from modfs.errors import (
 )
 from modfs.native import ffi
 from modfs_c import reading, writing
-from modfs_c.store import Store, child, parent, parents
+from modfs_c.store import Store, child, parents
 from modfs_c.tables import Tables
 from modfs_posix import is_staging
 
@@ -184,7 +185,7 @@ class LibraryFileSystem(FileSystem):
         if durable:
             # The new name first: were the old one's end synced before it, both could be lost.
             writing.sync_way_to(store, path)
-            writing.sync_path(store, parent(source_path))
+            writing.sync_path(store, dirname(source_path))
 
     def create_dir(self, path: str) -> None:
         _check_name(path)

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from posixpath import dirname
 from typing import Any
 
 from modfs.abi import Entry, FileStat
@@ -213,17 +214,14 @@ class _Expecting:
 
 
 def child(directory: str, name: str) -> str:
+    """Unlike `posixpath.join`, this stays below the directory if a plugin lists `/name`."""
     return f"{directory.rstrip('/')}/{name}"
-
-
-def parent(path: str) -> str:
-    return path.rpartition("/")[0] or "/"
 
 
 def parents(path: str) -> Iterator[str]:
     """Yield the directories above a clean path, the nearest first."""
     while path != "/":
-        yield (path := parent(path))
+        yield (path := dirname(path))
 
 
 def _local_identity(path: str, stat: FileStat) -> Hashable:

@@ -7,6 +7,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from posixpath import dirname
 from typing import Any
 
 from modfs.abi import WritableFile, WriteMode, WriteOptions
@@ -22,7 +23,7 @@ from modfs.errors import (
 )
 from modfs.native import ffi
 from modfs_c.host import call
-from modfs_c.store import Store, child, parent, parents
+from modfs_c.store import Store, child, parents
 
 _SPOOL_MEMORY = 8 << 20
 # A plugin may start on the disk or the network between calls, and Ctrl-C is heard between them.
@@ -31,7 +32,7 @@ _APPEND_SIZE = 8 << 20
 
 def staging_beside(path: str) -> str:
     """Return an unused path of the form that `modfs_posix.is_staging` knows."""
-    return child(parent(path), f".modfs-{os.urandom(8).hex()}.tmp")
+    return child(dirname(path), f".modfs-{os.urandom(8).hex()}.tmp")
 
 
 def discard(store: Store, staging: str) -> None:
@@ -46,8 +47,8 @@ def sync_path(store: Store, path: str) -> None:
 
 def sync_way_to(store: Store, path: str) -> None:
     """Make a name durable, and the names that lead to it, as far as they may be read."""
-    sync_path(store, parent(path))
-    for directory in parents(parent(path)):
+    sync_path(store, dirname(path))
+    for directory in parents(dirname(path)):
         with suppress(PermissionDenied):
             sync_path(store, directory)
 
@@ -231,7 +232,7 @@ class Appender(SpooledWriter):
             old = store.stat(path)
         except NotFound:
             if not is_flat:
-                store.stat(parent(path))
+                store.stat(dirname(path))
             return
         if not old.is_dir:
             self._published = self._position = old.size
