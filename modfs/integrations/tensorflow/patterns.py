@@ -6,6 +6,7 @@ import os
 import re
 
 import modfs
+from modfs import uri as uris
 from modfs.integrations.tensorflow.libraries import libc
 
 _FNM_PATHNAME = 1
@@ -19,7 +20,8 @@ def matching(pattern: str) -> list[str]:
     """Return the URIs that match. modfs finds those that might, and `fnmatch` picks among them."""
     ((directory, rest),) = _PARTS.findall(pattern)
     if not _WILDCARDS.search(rest):
-        return modfs.glob(pattern)
+        origin, path = uris.split(pattern)  # TensorFlow cleans it, so `a/` may name a file.
+        return [pattern] if modfs.glob(origin + uris.clean(path)) else []
     rest = rest.removesuffix("/")  # To TensorFlow, a final slash matches files too.
     if {"", ".", ".."}.intersection(rest.split("/")):  # It looks for each level in a listing.
         return []

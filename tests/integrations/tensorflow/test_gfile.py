@@ -185,6 +185,7 @@ PATTERNS = r"""
     * ** ? ?? a* *b* .* a d d/ missing missing/* a/* */a */* */*/* **/a d/**/a d*/a* */ d/*/ */e
     [ab] [!a] [^a] [a-b]? b[0-9] b[[:digit:]] [[:upper:]] []] x[]]y x[[]y [!]] [a-] [\!] [ a[ x[y
     x\*y x\?y x\[y \a \d/a d\[1\]/* d[1]/* d[[]1]/a x?y d?a d[/]a é* {a,b1} d/./a d/./* */./a *//a
+    a/ a// d/a/ a/. missing/ [a]/
 """
 
 
