@@ -27,7 +27,7 @@ from modfs.checkpoint.saving.shards import from_report, widest_first, write_shar
 from modfs.errors import InvalidArgument
 from modfs.files.location import Location
 from modfs.files.progress import Meter
-from modfs.integrations.dcp import trees
+from modfs.integrations.dcp import sizes, trees
 
 Orders: TypeAlias = dict[str, list[tuple[int, str]]]
 """For each of a rank's shards, the positions of its items in `tensors_in`, with their keys."""
@@ -96,7 +96,8 @@ class Save:
             written += write_shards(self._place, {self._last: inner}, 1, Meter(None, 0))
             split = {numbers[number]: name for number, name in self._division.split_names.items()}
             plan = SavePlan({}, {}, flat.tree, [piece.spec for piece in flat.tensors], split)
-            self._transaction.commit(index_of(self._transaction, plan, written, trees.PLANNED))
+            metadata = trees.PLANNED | sizes.as_metadata(values)
+            self._transaction.commit(index_of(self._transaction, plan, written, metadata))
 
     def _note(self, plan: dcp.SavePlan) -> None:
         paths = plan.planner_data if isinstance(plan.planner_data, dict) else {}

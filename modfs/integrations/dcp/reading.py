@@ -21,7 +21,7 @@ from modfs.checkpoint.sources import ReadTarget, Source, with_source
 from modfs.dtypes import Array
 from modfs.errors import Changed, InvalidArgument
 from modfs.files.progress import Meter
-from modfs.integrations.dcp import trees
+from modfs.integrations.dcp import sizes, trees
 from modfs.integrations.dcp.places import Placed, done
 
 
@@ -121,7 +121,9 @@ def _read_values(
 
     source.prepare(inner := tensors_in([value for _, value in wanted]))
     read_in_batches(source, [BatchedRead(t, partial(take, t)) for t in inner], Meter(None, 0))
-    for item, value in wanted:
-        torch.save(fill(value, arrays.__getitem__), pickled := io.BytesIO())  # As planners expect.
+    marks = sizes.marks_in(source.metadata)
+    for item, stored in wanted:
+        value = sizes.restored(fill(stored, arrays.__getitem__), marks.get(item.storage_index.fqn))
+        torch.save(value, pickled := io.BytesIO())  # As planners expect.
         pickled.seek(0)
         planner.load_bytes(item, pickled)

@@ -76,6 +76,15 @@ def test_it_reads_what_save_wrote_and_casts_as_pytorch_does(memory_root):
     assert (target["model"]["w"].tolist(), target["step"]) == ([0, 1, 2, 3], 3)
 
 
+def test_a_size_comes_back_as_one_and_a_tuple_as_a_tuple(memory_root):
+    def shapes(size):
+        return {"one": size, "inside": [size, ({"deep": size},)], "tuple": tuple(size)}
+
+    dcp.save(shapes(torch.Size([2, 3])), storage_writer=StorageWriter(memory_root))
+    dcp.load(target := shapes(torch.Size()), storage_reader=StorageReader(memory_root))
+    assert repr(target) == repr(shapes(torch.Size([2, 3])))
+
+
 def test_damage_is_found(memory_root):
     dcp.save({"w": torch.ones(9)}, storage_writer=StorageWriter(memory_root))
     flip(shards(memory_root)[0], -1)
