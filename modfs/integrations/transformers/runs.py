@@ -53,12 +53,7 @@ class Run(Manager):
 
     def last(self) -> Location | None:
         """Return the highest checkpoint that was ever committed, whether ours or transformers'."""
-        names = [entry.name for entry in self.root.list_dir()] if self.root.stat_if_any() else []
-        stock = {int(m[1]): self.root.child(m[0]) for m in map(_STOCK_NAME.fullmatch, names) if m}
-        found = {number: place for number, place in stock.items() if is_stock(place)}
-        for info in self.history():
-            if info.condition in ("good", "damaged"):
-                found[info.step] = self.directory(info.step)
+        found = self._stock() | self._committed()
         return found[max(found)] if found else None
 
     def newest_sound(self) -> Location | None:
@@ -67,10 +62,19 @@ class Run(Manager):
         def check(step: int) -> None:
             self._team.by_leader(lambda: verify(self.directory(step).address).tensors)
 
-        if (last := self.last()) and is_stock(last):
-            return last
+        if (stock := self._stock()) and max(stock) > max(self._committed(), default=-1):
+            return stock[max(stock)]
         found = RunReader(self._root.uri, self._fence, self._survey, self._team).read_latest(check)
         return found and self.directory(found[0])
+
+    def _stock(self) -> dict[int, Location]:
+        names = [entry.name for entry in self.root.list_dir()] if self.root.stat_if_any() else []
+        named = {int(m[1]): self.root.child(m[0]) for m in map(_STOCK_NAME.fullmatch, names) if m}
+        return {number: place for number, place in named.items() if is_stock(place)}
+
+    def _committed(self) -> dict[int, Location]:
+        steps = (info.step for info in self.history() if info.condition in ("good", "damaged"))
+        return {step: self.directory(step) for step in steps}
 
 
 def is_stock(place: Location) -> bool:
