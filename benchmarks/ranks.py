@@ -29,9 +29,10 @@ from modfs.checkpoint.saving import pipeline
 from modfs.checkpoint.saving.commit import FencedSave
 from modfs.files.copying.order import INDEX_NAME
 from modfs.files.location import locate
+from modfs.threads import map_in_threads
 from tests.checkpoint.ranks.threads import Rows, RowsKind, Threads
 
-RANKS = 128, 512, 1024
+RANKS = 128, 256, 1024
 TENSORS = 1000
 STEPS = 0, 1
 ROUNDS = 3
@@ -67,8 +68,7 @@ def run(bench: Bench) -> None:
     title = f"The leader of a save of {TENSORS:,} sharded tensors (median of {ROUNDS})"
     bench.heading(title)
     folders = {size: bench.scratch / str(size) for size in RANKS}
-    for size, folder in folders.items():
-        in_fresh_process(record, size, folder)
+    map_in_threads(lambda size: in_fresh_process(record, size, folders[size]), RANKS[::-1], 2)
     rounds: dict[int, list[Figures]] = {size: [] for size in RANKS}
     for size in RANKS * ROUNDS:
         rounds[size].append(in_fresh_process(lead_alone, size, folders[size]))

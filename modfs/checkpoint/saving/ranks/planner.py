@@ -52,7 +52,7 @@ def plan_together(state: FlatState, team: Team, threads: int) -> SavePlan:
     replicas = [pieces[position] for position in kept.orders.replicas]
     team.agree(team.together(lambda: map_in_threads(_digest, replicas, threads)), leader.compare)
     if team.rank:
-        runs = [[replace(pieces[at], key=key) for at, key in run] for run in kept.orders.shards]
+        runs = [[_keyed(pieces[at], key) for at, key in run] for run in kept.orders.shards]
         return SavePlan({None: runs})
     return leader.plan()
 
@@ -109,6 +109,11 @@ class _Leader:
     def _filled(self, run: Sequence[OutgoingPiece], orders: Any) -> list[OutgoingPiece]:
         held = (self._account.pieces[position] for position, _ in orders)
         return [replace(a, content=b.content) for a, b in zip(run, held, strict=True)]
+
+
+def _keyed(piece: OutgoingPiece, key: str) -> OutgoingPiece:
+    """`dataclasses.replace` would take a third of a rank's time for small tensors."""
+    return OutgoingPiece(key, piece.tensor, piece.spec, piece.content, piece.offsets)
 
 
 def _digest(piece: OutgoingPiece) -> int:
