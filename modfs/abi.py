@@ -181,6 +181,19 @@ class RandomAccessFile(ABC):
             Unavailable: The read broke off before the end, and could not be resumed.
         """
 
+    def open_direct(self, offset: int, length: int) -> RandomAccessFile | None:
+        """Return a reader that goes around the store's cache, if a range is better read so.
+
+        It gives the same bytes as this file, at any offset and into any buffer. It is meant for
+        large reads, many at once, into memory that lies at `offset % mmap.PAGESIZE` within its
+        page. The caller closes it, and may close this file first. The default is None.
+
+        Args:
+            offset: Where the range starts.
+            length: Its size. It may reach past the end.
+        """
+        return None
+
     def close(self) -> None:  # noqa: B027
         """Release what the file holds."""
 

@@ -356,6 +356,14 @@ class GuardedReader(RandomAccessFile):
             self._reopen()
         return self._location.call(self._file.read_into, offset, buffer)
 
+    def open_direct(self, offset: int, length: int) -> RandomAccessFile | None:
+        if self._location.mount.inherited:
+            self._reopen()
+        if not isinstance(self._file, RandomAccessFile):
+            return None  # A look-alike lacks the default, or forwards it around its own reads.
+        file = self._location.call(self._file.open_direct, offset, length)
+        return None if file is None else GuardedReader(self._location, file)
+
     def close(self) -> None:
         if self._closed:
             return

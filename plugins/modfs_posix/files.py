@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from modfs.abi import RandomAccessFile, WritableFile, WriteMode, WriteOptions
-from modfs.errors import FailedPrecondition
+from modfs.errors import Error, FailedPrecondition
 from modfs_posix import ancestors, system, versions
 from modfs_posix.system import MAX_TRANSFER, os_error, translated
 
@@ -90,7 +90,7 @@ def write_new(path: str, data: bytes, progress: Callable[[int], None]) -> None:
 
 class Reader(RandomAccessFile):
     def __init__(self, path: str, uri: str) -> None:
-        self._errors = translated(uri)
+        self._uri, self._errors = uri, translated(uri)
         with self._errors:
             self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A pipe would wait for a writer.
             try:
@@ -113,6 +113,15 @@ class Reader(RandomAccessFile):
                     break
                 done += count
         return done
+
+    def open_direct(self, offset: int, length: int) -> RandomAccessFile | None:
+        from modfs_posix import direct  # It needs ctypes, which is slow to import.
+
+        if direct.is_worthwhile(self.fd, offset, min(length, self.stat.size - offset)):
+            with suppress(OSError, Error):  # The file's own name may be another's by now.
+                same_file = f"/proc/self/fd/{self.fd}"
+                return direct.DirectReader(same_file, lambda path: Reader(path, self._uri))
+        return None
 
     def close(self) -> None:
         fd, self.fd = self.fd, -1

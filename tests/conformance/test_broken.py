@@ -36,6 +36,7 @@ MEANT = {
         "append-keeps-aborted": "abort_keeps_what_was_flushed[131072]",
     },
     "reading": {
+        "rounds-direct-reads": "direct_reader_gives_the_same_bytes",
         "takes-short-read-for-end": "read_is_short_only_at_the_end",
         "range-end-is-inclusive": "range_gives_exactly_its_bytes",
         "zero-length-means-all": "range_gives_exactly_its_bytes",

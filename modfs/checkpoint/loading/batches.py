@@ -39,7 +39,8 @@ def read_in_batches(source: Source, reads: Sequence[BatchedRead], meter: Meter) 
     """
 
     def read(batch: list[BatchedRead]) -> list[tuple[BatchedRead, Array]]:
-        pairs = list(zip(batch, allocate([each.spec for each in batch]), strict=True))
+        arrays = allocate([each.tensor for each in batch], [each.spec for each in batch])
+        pairs = list(zip(batch, arrays, strict=True))
         targets = (ReadTarget(d.tensor, out, d.box.offsets if d.box else None) for d, out in pairs)
         source.read(targets, meter)
         return pairs

@@ -141,6 +141,7 @@ def load(
             for kind in kinds.values():  # A bad device is better met before the reading.
                 _plain(kind).from_numpy(np.empty(0, np.float32), device)
         source.prepare(tensors)
+        source.readers = team.size
         arrays: dict[StoredTensor, Any] = {}
 
         def place(tensor: StoredTensor, array: Array) -> None:
@@ -182,7 +183,7 @@ def _read_arrays(
 ) -> dict[StoredTensor, Array]:
     mapped = source.map(tensors, meter) if mmap else {}
     rest = [tensor for tensor in tensors if tensor not in mapped]
-    arrays = allocate([tensor.spec for tensor in rest])
+    arrays = allocate(rest)
     source.read(map(ReadTarget, rest, arrays), meter)
     return mapped | dict(zip(rest, arrays, strict=True))
 

@@ -63,7 +63,7 @@ def _read_on_host(
             raise Changed(f"another process finds a different save here; {advice}", place.uri)
         tensors = [source.tensors[number] for number in numbers]
         source.prepare(tensors)
-        arrays = allocate([tensor.spec for tensor in tensors])
+        arrays = allocate(tensors)
         source.read(map(ReadTarget, tensors, arrays), Meter(None, 0))
         return arrays
 

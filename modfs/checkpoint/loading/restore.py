@@ -89,6 +89,7 @@ def restore(
     def read(source: Source) -> tuple[RestorePlan, str | None]:
         nonlocal has_begun
         plan = check(source)
+        source.readers = team.size
         has_begun = True
         try:
             plan.reads.run(source, location, verify, progress)

@@ -35,6 +35,8 @@ class Source(ABC):
     """What safetensors calls `__metadata__`."""
     disputed: Sequence[str] = ()
     """The keys of `metadata` on which shards disagree. The first shard's value stands."""
+    readers: int = 1
+    """How many processes read these files together, each about as much as this one."""
     files: dict[str, int]
     tensors: list[StoredTensor]
     skeleton: Any

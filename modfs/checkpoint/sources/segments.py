@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from modfs.checkpoint.format import boxes
 from modfs.checkpoint.format.tensors import CHUNK_SIZE, Box, Piece, StoredTensor, bytes_of
 from modfs.checkpoint.sources.base import ReadTarget
@@ -46,7 +48,9 @@ class ReadSizes(NamedTuple):
     """Unwanted bytes that cost less than another request."""
 
 
-LOCAL = ReadSizes(direct=16 << 20, step=CHUNK_SIZE, gathered=CHUNK_SIZE, alone=64 << 10, gap=4096)
+LOCAL = ReadSizes(direct=8 << 20, step=CHUNK_SIZE, gathered=CHUNK_SIZE, alone=64 << 10, gap=4096)
+COLD = ReadSizes(direct=8 << 20, step=8 << 20, gathered=4 << 20, alone=2 << 20, gap=64 << 10)
+"""For a local file that is read around the cache, so that nothing reads ahead."""
 REMOTE = ReadSizes(direct=16 << 20, step=16 << 20, gathered=8 << 20, alone=4 << 20, gap=64 << 10)
 
 
@@ -81,6 +85,13 @@ def cut(
         yield Segment(piece.shard, piece.start + first, piece.start + last, tensor, piece, sink)
 
 
+def chunks_of(segment: Segment) -> Iterator[Segment]:
+    """Cut a segment that is bound for an array into one for each chunk."""
+    _, start, stop, tensor, piece, out = segment
+    assert isinstance(out, np.ndarray)
+    return cut(tensor, piece, start - piece.start, stop - piece.start, out, CHUNK_SIZE)
+
+
 def segments_of_box(tensor: StoredTensor, region: Box, out: Array) -> Iterator[Segment]:
     """Yield the chunks, of any piece, that hold a part of `region`."""
     if not boxes.fits(region, tensor.spec.shape):
@@ -113,11 +124,15 @@ def _scatter(held: Box, start: int, region: Box, out: Array, chunk: memoryview) 
             )
 
 
+def in_order(segments: list[Segment]) -> list[Segment]:
+    return sorted(segments, key=operator.itemgetter(0, 1))
+
+
 def coalesce(segments: list[Segment], sizes: ReadSizes) -> list[list[Segment]]:
     """Group small neighbours, so that each group is one request."""
     requests: list[list[Segment]] = []
     shard = reach = limit = -1
-    for segment in sorted(segments, key=operator.itemgetter(0, 1)):
+    for segment in in_order(segments):
         is_alone = segment.stop - segment.start >= sizes.alone
         if is_alone or segment.shard != shard or segment.start > reach or segment.stop > limit:
             requests.append([])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 
 import numpy as np
 import xxhash
@@ -11,11 +12,15 @@ from modfs.abi import RandomAccessFile
 from modfs.checkpoint.format import boxes
 from modfs.checkpoint.format.index import Shard
 from modfs.checkpoint.format.tensors import CHUNK_SIZE, DIGEST_SIZE, StoredTensor
+from modfs.checkpoint.sources import cold
 from modfs.checkpoint.sources.base import ReadTarget, Source
+from modfs.checkpoint.sources.scratch import Scratch, copy_into, is_in_line
 from modfs.checkpoint.sources.segments import (
+    COLD,
     LOCAL,
     REMOTE,
     Segment,
+    chunks_of,
     coalesce,
     cut,
     plan_segments,
@@ -85,20 +90,29 @@ class ShardedSource(Source):
             raise self._files.damage(shard.name, explain_size(file, shard.size) + first)
 
     def read(self, targets: Iterable[ReadTarget], meter: Meter) -> None:
+        def run(requests: list[cold.Request], threads: int) -> None:
+            scratch = Scratch(self._sizes.gathered, threads)
+            if any(request.direct for request in requests):
+                scratch, threads = Scratch.for_device(COLD.gathered, cold.BUFFERS), cold.THREADS
+            map_in_threads(
+                lambda each: meter.advance(self._fetch(each, scratch)), requests, threads
+            )
+
         segments = plan_segments(targets, self._sizes)
         total = sum(segment.stop - segment.start for segment in segments)
         is_bulky = self._is_remote or total >= len(segments) * _WORTH_THREADS
-        spare: list[memoryview] = []
-        map_in_threads(
-            lambda request: meter.advance(self._fetch(request, spare)),
-            coalesce(segments, self._sizes),
-            self._threads if is_bulky else 1,
-        )
+        if is_bulky and not self._is_remote and cold.may_skip_cache(segments, total, self.readers):
+            with closing(cold.rounds(segments, self._files, self._shards)) as rounds:
+                for requests in rounds:
+                    run(requests, self._threads)
+        else:
+            requests = list(map(cold.Request, coalesce(segments, self._sizes)))
+            run(requests, self._threads if is_bulky else 1)
 
     def stream(self, tensors: Sequence[StoredTensor]) -> Iterator[memoryview]:
         total = sum(tensor.spec.nbytes for tensor in tensors)
         window = np.empty(min(total, 2 * self._sizes.gathered), np.uint8)
-        spare: list[memoryview] = []
+        scratch = Scratch(self._sizes.gathered)
         for batch in _batches(tensors, len(window)):
             segments: list[Segment] = []
             chunks: list[memoryview] = []
@@ -113,7 +127,7 @@ class ShardedSource(Source):
                 for box, view in boxes.view_range(out.data, DTYPES[spec.dtype], spec.shape, start):
                     segments += segments_of_box(tensor, box, view)
             for request in coalesce(segments, self._sizes):
-                self._fetch(request, spare)
+                self._fetch(cold.Request(request), scratch)
             yield from chunks
 
     def map(self, tensors: Sequence[StoredTensor], meter: Meter) -> dict[StoredTensor, Array]:
@@ -147,32 +161,37 @@ class ShardedSource(Source):
         except NotFound as error:
             raise self._files.missing(name) from error
 
-    def _fetch(self, request: list[Segment], spare: list[memoryview]) -> int:
+    def _fetch(self, request: cold.Request, scratch: Scratch) -> int:
         """Read, check and deliver neighbouring segments, and return their size."""
-        first = request[0]
-        with self._files.open(self._shards[first.shard].name) as file:
-            if len(request) == 1 and isinstance(first.sink, np.ndarray):
-                for at in range(0, len(first.sink), self._sizes.step):
-                    part = first.sink.data[at : at + self._sizes.step]
-                    self._fill(file, first, first.start + at, part)
-                    self._check(first, first.start + at, part)
-                return len(first.sink)
-            try:
-                scratch = spare.pop()
-            except IndexError:
-                scratch = np.empty(self._sizes.gathered, np.uint8).data
-            base = first.start
-            self._fill(file, first, base, scratch[: max(s.stop for s in request) - base])
-        size = 0
-        for segment in request:
-            data, sink = scratch[segment.start - base : segment.stop - base], segment.sink
-            self._check(segment, segment.start, data)
-            if isinstance(sink, np.ndarray):
-                sink.data[:] = data
-            elif sink:
-                sink(data)
-            size += len(data)
-        spare.append(scratch)
+        segments, direct = request
+        first, sink = segments[0], segments[0].sink
+        with self._files.open(self._shards[first.shard].name) as ordinary:
+            file = direct or ordinary
+            if len(segments) > 1 or not isinstance(sink, np.ndarray):
+                return self._gather(file, segments, scratch)
+            if direct and not is_in_line(sink, first.start):
+                groups = coalesce(list(chunks_of(first)), COLD)
+                return sum(self._gather(file, group, scratch) for group in groups)
+            step = (COLD if direct else self._sizes).step
+            for at in range(0, len(sink), step):
+                part = sink.data[at : at + step]
+                self._fill(file, first, first.start + at, part)
+                self._check(first, first.start + at, part)
+            return len(sink)
+
+    def _gather(self, file: RandomAccessFile, request: list[Segment], scratch: Scratch) -> int:
+        """Read segments at once into scratch memory, and pass each on when it is checked."""
+        base, size = request[0].start, 0
+        with scratch.lend(base, max(segment.stop for segment in request)) as memory:
+            self._fill(file, request[0], base, memory)
+            for segment in request:
+                data, sink = memory[segment.start - base : segment.stop - base], segment.sink
+                self._check(segment, segment.start, data)
+                if isinstance(sink, np.ndarray):
+                    copy_into(sink, data)
+                elif sink:
+                    sink(data)
+                size += len(data)
         return size
 
     def _fill(self, file: RandomAccessFile, segment: Segment, start: int, out: memoryview) -> None:

@@ -57,6 +57,8 @@ class StorageReader(Placed, dcp.StorageReader):
         def read(source: Source) -> None:
             if source.save_id != plan.storage_data:
                 raise Changed("it was overwritten while it was loaded", place.uri)
+            if torch.distributed.is_initialized():
+                source.readers = torch.distributed.get_world_size()
             leaves = _named(source)
             wanted = [(item, leaves[item.storage_index.fqn][1]) for item in plan.items]
             _read_tensors(source, [p for p in wanted if p[0].type is LoadItemType.TENSOR], planner)

@@ -163,8 +163,8 @@ def test_loading_to_a_device_holds_two_batches_on_the_host(memory_root, monkeypa
     made, alive = [], []
     allocate = batches.allocate
 
-    def record(specs):
-        arrays = allocate(specs)
+    def record(*args):
+        arrays = allocate(*args)
         made.extend(map(weakref.ref, arrays))
         alive.append(sum(ref() is not None for ref in made))
         return arrays

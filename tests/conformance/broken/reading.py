@@ -20,6 +20,18 @@ class TakesShortReadForEnd(Flat):
             return super().read_into(offset, buffer[: 1 << 20])
 
 
+class RoundsDirectReads(Flat):
+    """Starts a direct read where its page does."""
+
+    class Reader(Reader):
+        def open_direct(self, offset, length):
+            return self.fs.Direct(self.fs, self.path, self.fs.open_read(self.path))
+
+    class Direct(Reader):
+        def read_into(self, offset, buffer):
+            return super().read_into(offset - offset % mmap.PAGESIZE, buffer)
+
+
 class RangeEndIsInclusive(Flat):
     def read_bytes(self, path, offset, length):
         return super().read_bytes(path, offset, None if length is None else length + 1)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import io
+import mmap
 import os
 import random
 import time
 from contextlib import closing, suppress
+from pathlib import Path
 
 import pytest
 
@@ -25,7 +27,7 @@ from modfs_conformance.checks.stores._content import (
     plant,
     refused,
 )
-from modfs_conformance.declare import needs
+from modfs_conformance.declare import needs, probed
 
 _SIZE = 3 * UNBUFFERED + 17
 _DAY_NS = 24 * 3600 * 10**9
@@ -79,6 +81,43 @@ def test_read_is_short_only_at_the_end(root: str) -> None:
             count = file.read_into(offset, memoryview(buffer))
             assert count == len(expected), f"the count of read_into({offset}, {size} bytes)"
             assert_same(bytes(buffer), expected.ljust(size, b"?"), f"the buffer from {offset}")
+
+
+@safety
+def test_direct_reader_gives_the_same_bytes(root: str) -> None:
+    """Any reader from `open_direct` reads as its file does, and outlasts it."""
+    _compare_direct_reads(*_file(root, 2 * MIB + 3))
+
+
+@safety
+@probed("local_path")
+def test_direct_reader_of_an_uncached_file_gives_the_same_bytes(root: str, disk: Path) -> None:
+    """The same holds once the file has left the page cache."""
+    uri, data = _file(root, 2 * MIB + 3)
+    if hasattr(os, "posix_fadvise"):
+        with open(disk / "file", "rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    _compare_direct_reads(uri, data)
+
+
+def _compare_direct_reads(uri: str, data: bytes) -> None:
+    end, page = len(data), mmap.PAGESIZE
+    with closing(locate(uri).open_read()) as file:
+        direct = file.open_direct(0, end + 9)
+    if direct is None:
+        return
+    ranges = [(0, MIB), (1, end - 2), (page, end), (9, 5), (page - 1, 2), (3, 0), (end + 7, 4)]
+    with closing(direct):
+        assert direct.stat.size == end
+        for offset, size in ranges:
+            for place in offset % page, offset % page + 1:
+                memory, expected = mmap.mmap(-1, place + size + page), data[offset : offset + size]
+                memory.write(b"?" * len(memory))
+                count = direct.read_into(offset, memoryview(memory)[place : place + size])
+                assert count == len(expected), f"the count of read_into({offset}, {size} bytes)"
+                expected = (b"?" * place + expected).ljust(len(memory), b"?")
+                assert_same(memory[:], expected, f"the memory around the buffer from {offset}")
 
 
 def test_any_offset_past_the_end_gives_nothing(root: str) -> None:
