@@ -21,6 +21,7 @@ from modfs.checkpoint.format.tensors import (
     StoredTensor,
     make_shape,
     make_spec,
+    new_record,
 )
 from modfs.checkpoint.format.tree import decode
 from modfs.checkpoint.format.versions import format_needed
@@ -171,6 +172,7 @@ def read(location: Location) -> bytes | None:
 class Index:
     """A parsed index, ours or another tool's. Damage is `DataLoss`."""
 
+    @collector_paused()
     def __init__(self, data: bytes, uri: str, *, verify: bool = True) -> None:
         self._uri = uri
         intact = integrity.is_sealed(INDEX_OPENING, data)
@@ -243,6 +245,7 @@ class Index:
                 raise ValueError("a shard is listed twice")
             return shards
 
+    @collector_paused()
     def contents(self) -> Contents:
         shards = self.shards()
         with self._parsing():
@@ -299,7 +302,7 @@ def _place_pieces(
         spec = tensor.spec
         nbytes = spec.nbytes if box is None else make_spec(spec.kind, spec.dtype, box.shape).nbytes
         last_digest = first_digest + -(-nbytes // CHUNK_SIZE) * DIGEST_SIZE
-        piece = Piece(shard, start, nbytes, digests[first_digest:last_digest], box)
+        piece = new_record(Piece, (shard, start, nbytes, digests[first_digest:last_digest], box))
         if box is None:
             tensor.name, tensor.pieces = key, (piece,)
         else:

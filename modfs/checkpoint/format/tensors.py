@@ -21,6 +21,8 @@ SMALL = 64 << 10
 MAX_DIMENSIONS = 64
 JAX_KEY_PREFIX = "jax-key-"
 """With a generator's name after it, the kind of JAX's typed random keys."""
+new_record = tuple.__new__
+"""Makes a named tuple from its class and all its fields, in half the time of calling the class."""
 
 
 class StoredSpec(NamedTuple):

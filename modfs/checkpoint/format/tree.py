@@ -144,7 +144,9 @@ def fill(skeleton: Any, array_for: Callable[[StoredTensor], Any]) -> Any:
         return array_for(skeleton)
     if isinstance(skeleton, dict):
         items = {
-            fill(key, array_for) if type(key) is tuple else key: fill(child, array_for)
+            fill(key, array_for) if type(key) is tuple else key: (
+                array_for(child) if type(child) is StoredTensor else fill(child, array_for)
+            )
             for key, child in skeleton.items()
         }
         if isinstance(skeleton, StoredNamespace):

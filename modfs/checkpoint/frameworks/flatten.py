@@ -283,10 +283,13 @@ class _Encoder:
             self._is_hashed = was_hashed
 
     def _children(self, items: Iterable[tuple[Any, Any]], place: _Place, depth: int) -> Any:
-        nodes, large, tensors = [], self._large, self.tensors
+        nodes, large, tensors, kinds = [], self._large, self.tensors, self._kinds
         for key, child in items:
             start, count = self._text_size, len(tensors)
             try:
+                if kind := kinds.get(type(child)):  # As `encode` would, for the commonest child.
+                    nodes.append(self._array(kind, child, (place, key)))
+                    continue
                 if large and (known := large.get(self._context(child, depth))):
                     node = known.node
                     self._count_text(known.size)
@@ -308,15 +311,15 @@ class _Encoder:
     def _array(self, kind: ArrayKind, array: Any, place: _Place) -> Any:
         try:
             kind = kind.variant(array)
-            described = kind.name, *kind.describe(array)
-            spec = self._specs.get(described)
+            dtype, shape = kind.describe(array)
+            spec = self._specs.get(described := (kind.name, dtype, shape))
             if spec is None:
                 spec = self._specs[described] = make_spec(*described)
-            (offsets, local), *others = regions_of(kind, array, spec)
+            regions = regions_of(kind, array, spec)
         except ValueError as error:
             raise _Refusal(str(error)) from None
         tie = (id(spec), kind.identity(array)) if spec.nbytes else object()
-        count = len(self.tensors)
+        count, (offsets, local) = len(self.tensors), regions[0]
         node = self._tensor(LiveArray(kind, local), place, spec, tie)
         if offsets is not None and len(self.tensors) > count:
             if self._per_rank is not None:
@@ -324,7 +327,7 @@ class _Encoder:
             key = self.tensors[-1].key
             self.tensors[-1], *further = (
                 OutgoingPiece(key, count, *as_piece(kind, part, spec), start, spec)
-                for start, part in [(offsets, local), *others]
+                for start, part in regions
             )
             self.further += further
         return node
@@ -334,8 +337,8 @@ class _Encoder:
     ) -> Any:
         if self._is_hashed:
             raise _Refusal("an array cannot be in a key or a set")
-        number = self._ties.setdefault(tie, len(self.tensors))
-        if number == len(self.tensors):
+        number = self._ties.setdefault(tie, count := len(self.tensors))
+        if number == count:
             if number == MAX_TENSORS:
                 raise _Refusal(f"it takes the tensors over the limit of {MAX_TENSORS}")
             if self._per_rank and self._per_rank_name is None:

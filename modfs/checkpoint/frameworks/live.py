@@ -18,7 +18,7 @@ from modfs.checkpoint.format.tensors import (
     make_spec,
 )
 from modfs.checkpoint.frameworks.numpy import array_chunks, gather_chunks
-from modfs.checkpoint.protocols.devices import QueuedKind, SpreadKind
+from modfs.checkpoint.protocols.devices import is_queued, is_spread
 from modfs.checkpoint.protocols.kinds import ArrayKind
 from modfs.dtypes import Array
 from modfs.errors import InvalidArgument
@@ -47,7 +47,7 @@ class LiveArray:
 
     @property
     def is_on_device(self) -> bool:
-        return isinstance(self.kind, QueuedKind) and self.kind.on_accelerator(self.array)
+        return is_queued(self.kind) and self.kind.on_accelerator(self.array)
 
     def _download(self, spec: StoredSpec) -> Iterator[memoryview]:
         def part(box: Box) -> Array:
@@ -68,7 +68,7 @@ def settle(pieces: Iterable[OutgoingPiece]) -> None:
 
 def regions_of(kind: ArrayKind, array: Any, spec: StoredSpec) -> list[tuple[Shape | None, Any]]:
     """Return what this process holds of an array, as `region` does. A part of None is nothing."""
-    if not isinstance(kind, SpreadKind) or kind.boxes(array) is None:
+    if not is_spread(kind) or kind.boxes(array) is None:
         return [kind.region(array)]
     parts = kind.parts(array).items()
     regions = [(None if box.shape == spec.shape else box.offsets, part) for box, part in parts]

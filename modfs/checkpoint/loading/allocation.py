@@ -48,7 +48,7 @@ def allocate(
 
 
 def _place_in_page(tensor: StoredTensor) -> int:
-    """Match the tensor's place in its file if that is aligned, so that a disk can fill the array."""
+    """Match the tensor's place in its file, if that is aligned, so that a disk can fill it."""
     start = tensor.pieces[0].start if tensor.pieces else 0
     return 0 if start % _ALIGNMENT else start % _PAGE
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
@@ -17,7 +18,7 @@ from modfs.checkpoint.frameworks.lookup import kind_named, team_for
 from modfs.checkpoint.loading.allocation import allocate
 from modfs.checkpoint.loading.batches import BatchedRead, read_in_batches
 from modfs.checkpoint.protocols.kinds import ArrayKind
-from modfs.checkpoint.sources import ReadTarget, Source, with_source
+from modfs.checkpoint.sources import ReadTarget, Source, whole_targets, with_source
 from modfs.dtypes import Array
 from modfs.errors import Changed, ResourceExhausted
 from modfs.files.location import locate
@@ -149,8 +150,10 @@ def load(
 
         with Meter(progress, _nbytes(tensors)) as meter:
             if device is None or mmap:
-                for tensor, array in _read_arrays(source, tensors, mmap, meter).items():
-                    place(tensor, array)
+                arrays = {
+                    tensor: kinds[tensor.spec.kind].from_numpy(array, device)
+                    for tensor, array in _read_arrays(source, tensors, mmap, meter)
+                }
             else:
                 read_in_batches(source, [BatchedRead(t, partial(place, t)) for t in tensors], meter)
         return fill(skeleton, arrays.__getitem__), source.save_id
@@ -180,12 +183,12 @@ def _plain(kind: ArrayKind) -> ArrayKind:
 
 def _read_arrays(
     source: Source, tensors: Sequence[StoredTensor], mmap: bool, meter: Meter
-) -> dict[StoredTensor, Array]:
+) -> Iterable[tuple[StoredTensor, Array]]:
     mapped = source.map(tensors, meter) if mmap else {}
     rest = [tensor for tensor in tensors if tensor not in mapped]
     arrays = allocate(rest)
-    source.read(map(ReadTarget, rest, arrays), meter)
-    return mapped | dict(zip(rest, arrays, strict=True))
+    source.read(whole_targets(rest, arrays), meter)
+    return chain(mapped.items(), zip(rest, arrays, strict=True))
 
 
 def inspect(uri: URILike, *, verify: bool = True) -> Summary:

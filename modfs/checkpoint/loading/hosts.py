@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from modfs.checkpoint.loading.allocation import allocate
 from modfs.checkpoint.loading.batches import BatchedRead
 from modfs.checkpoint.protocols.hosts import Host, PortableLocation
-from modfs.checkpoint.sources import ReadTarget, Source, with_source
+from modfs.checkpoint.sources import Source, whole_targets, with_source
 from modfs.dtypes import Array
 from modfs.errors import Changed, NotFound
 from modfs.files.location import Location
@@ -64,7 +64,7 @@ def _read_on_host(
         tensors = [source.tensors[number] for number in numbers]
         source.prepare(tensors)
         arrays = allocate(tensors)
-        source.read(map(ReadTarget, tensors, arrays), Meter(None, 0))
+        source.read(whole_targets(tensors, arrays), Meter(None, 0))
         return arrays
 
     try:

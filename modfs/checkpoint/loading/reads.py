@@ -7,12 +7,12 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
-from modfs.checkpoint.format.tensors import Box, StoredTensor, hold_the_same
+from modfs.checkpoint.format.tensors import Box, StoredTensor, hold_the_same, new_record
 from modfs.checkpoint.frameworks.lookup import kind_named
 from modfs.checkpoint.loading.batches import BatchedRead, read_in_batches
 from modfs.checkpoint.loading.casting import cast
 from modfs.checkpoint.loading.hosts import HostedRead, hosts_can_read, read_on_hosts
-from modfs.checkpoint.protocols.devices import SpreadKind
+from modfs.checkpoint.protocols.devices import SpreadKind, is_spread
 from modfs.checkpoint.protocols.kinds import ArrayKind
 from modfs.checkpoint.sources import ReadTarget, Source
 from modfs.dtypes import Array
@@ -52,7 +52,7 @@ class Reads:
 
         Return a function that gives the outcome, or None if that is sure to be the array itself.
         """
-        if isinstance(kind, SpreadKind) and (boxes := kind.boxes(array)) is not None:
+        if is_spread(kind) and (boxes := kind.boxes(array)) is not None:
             return self._spread(kind, array, boxes, tensor, dtype)
         offsets, local = kind.region(array)
         spec, tie = tensor.spec, None
@@ -68,7 +68,7 @@ class Reads:
             if self._is_dry:
                 return None
             if dtype == spec.dtype and (memory := kind.memory(local)) is not None:
-                self._direct.append(ReadTarget(tensor, memory, offsets))
+                self._direct.append(new_record(ReadTarget, (tensor, memory, offsets)))
                 self._overwritten[kind].append(array)
                 return None
         replacement: list[Any] = []

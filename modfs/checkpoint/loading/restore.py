@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from modfs.caller import warn
+from modfs.checkpoint.format.collector import collector_paused
 from modfs.checkpoint.frameworks.lookup import team_for
 from modfs.checkpoint.loading.casting import check_cast
 from modfs.checkpoint.loading.mismatches import Mismatch, losses, refusal
@@ -80,7 +81,8 @@ def restore(
     unclaimed: list[Mismatch] = []
 
     def check(source: Source) -> RestorePlan:
-        plan = RestorePlan(viewer.view(source.skeleton), into, team, cast=cast, strict=strict)
+        with collector_paused():
+            plan = RestorePlan(viewer.view(source.skeleton), into, team, cast=cast, strict=strict)
         if strict and plan.mismatches:
             raise InvalidArgument(refusal(plan.mismatches), location.uri)
         source.prepare(plan.reads.tensors)

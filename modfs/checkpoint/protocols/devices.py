@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from modfs.checkpoint.format.tensors import Box
 from modfs.checkpoint.protocols.kinds import ArrayKind
@@ -37,3 +37,14 @@ class SpreadKind(ArrayKind):
     @abstractmethod
     def assemble(self, array: Any, placed: Sequence[Any]) -> Any:
         """Return an array like this one, from what `place` returned for every box."""
+
+
+# Asked once for each array. `isinstance` is several times slower, since the classes are abstract.
+
+
+def is_queued(kind: ArrayKind) -> TypeGuard[QueuedKind]:
+    return QueuedKind in type(kind).__mro__
+
+
+def is_spread(kind: ArrayKind) -> TypeGuard[SpreadKind]:
+    return SpreadKind in type(kind).__mro__

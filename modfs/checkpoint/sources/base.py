@@ -5,9 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, NamedTuple, Self
 
-from modfs.checkpoint.format.tensors import OutgoingPiece, Shape, StoredTensor
+from modfs.checkpoint.format.tensors import OutgoingPiece, Shape, StoredTensor, new_record
 from modfs.dtypes import Array
 from modfs.files.progress import Meter
 
@@ -20,6 +21,11 @@ class ReadTarget(NamedTuple):
     """Of the tensor's dtype, with any strides. None checks the tensor and keeps nothing."""
     offsets: Shape | None = None
     """Where in the tensor `out` begins, if it is to take only a box."""
+
+
+def whole_targets(tensors: Iterable[StoredTensor], arrays: Iterable[Array]) -> Iterator[ReadTarget]:
+    """Pair each tensor with the array that takes all of it."""
+    return map(new_record, repeat(ReadTarget), zip(tensors, arrays, repeat(None)))
 
 
 class Source(ABC):

@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from modfs.checkpoint.format.tensors import SMALL
+from modfs.checkpoint.format.tensors import SMALL, bytes_of
 from modfs.dtypes import Array
 
 
@@ -52,7 +52,9 @@ def _shift(memory: Array, offset: int) -> int:
 
 
 def copy_into(out: Array, data: memoryview) -> None:
-    if len(data) < SMALL:
-        out.data[:] = data
+    if len(data) >= SMALL:
+        bytes_of(out)[:] = np.frombuffer(data, np.uint8)  # This lets other threads run meanwhile.
+    elif out.dtype.isbuiltin == 1:  # Only NumPy's own dtypes have a memoryview.
+        out.data.cast("B")[:] = data
     else:
-        out[:] = np.frombuffer(data, np.uint8)  # This lets other threads run meanwhile.
+        bytes_of(out).data[:] = data

@@ -10,13 +10,21 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from modfs.checkpoint.format import boxes
-from modfs.checkpoint.format.tensors import CHUNK_SIZE, Box, Piece, StoredTensor, bytes_of
+from modfs.checkpoint.format.collector import collector_paused
+from modfs.checkpoint.format.tensors import (
+    CHUNK_SIZE,
+    Box,
+    Piece,
+    StoredTensor,
+    bytes_of,
+    new_record,
+)
 from modfs.checkpoint.sources.base import ReadTarget
 from modfs.dtypes import DTYPES, Array
 from modfs.errors import InvalidArgument
 
 Sink: TypeAlias = Array | Callable[[memoryview], None] | None
-"""The flat bytes that take a segment's as they are, or a function that places them.
+"""The contiguous memory that takes a segment's bytes as they are, or a function that places them.
 
 An array and not a memoryview, since the garbage collector would walk 100,000 of those often.
 """
@@ -54,6 +62,7 @@ COLD = ReadSizes(direct=8 << 20, step=8 << 20, gathered=4 << 20, alone=2 << 20, 
 REMOTE = ReadSizes(direct=16 << 20, step=16 << 20, gathered=8 << 20, alone=4 << 20, gap=64 << 10)
 
 
+@collector_paused()
 def plan_segments(targets: Iterable[ReadTarget], sizes: ReadSizes) -> list[Segment]:
     segments: list[Segment] = []
     for tensor, out, offsets in targets:
@@ -70,8 +79,8 @@ def plan_segments(targets: Iterable[ReadTarget], sizes: ReadSizes) -> list[Segme
         elif spec.nbytes > sizes.direct:
             segments += cut(tensor, piece, 0, spec.nbytes, bytes_of(out), sizes.direct)
         elif spec.nbytes:
-            stop = piece.start + spec.nbytes
-            segments.append(Segment(piece.shard, piece.start, stop, tensor, piece, bytes_of(out)))
+            fields = piece.shard, piece.start, piece.start + spec.nbytes, tensor, piece, out
+            segments.append(new_record(Segment, fields))
     return segments
 
 
@@ -89,7 +98,7 @@ def chunks_of(segment: Segment) -> Iterator[Segment]:
     """Cut a segment that is bound for an array into one for each chunk."""
     _, start, stop, tensor, piece, out = segment
     assert isinstance(out, np.ndarray)
-    return cut(tensor, piece, start - piece.start, stop - piece.start, out, CHUNK_SIZE)
+    return cut(tensor, piece, start - piece.start, stop - piece.start, bytes_of(out), CHUNK_SIZE)
 
 
 def segments_of_box(tensor: StoredTensor, region: Box, out: Array) -> Iterator[Segment]:
@@ -125,7 +134,8 @@ def _scatter(held: Box, start: int, region: Box, out: Array, chunk: memoryview) 
 
 
 def in_order(segments: list[Segment]) -> list[Segment]:
-    return sorted(segments, key=operator.itemgetter(0, 1))
+    """Sort by shard and then by start, in two passes, which make no tuple for each."""
+    return sorted(sorted(segments, key=operator.itemgetter(1)), key=operator.itemgetter(0))
 
 
 def coalesce(segments: list[Segment], sizes: ReadSizes) -> list[list[Segment]]:
@@ -133,11 +143,12 @@ def coalesce(segments: list[Segment], sizes: ReadSizes) -> list[list[Segment]]:
     requests: list[list[Segment]] = []
     shard = reach = limit = -1
     for segment in in_order(segments):
-        is_alone = segment.stop - segment.start >= sizes.alone
-        if is_alone or segment.shard != shard or segment.start > reach or segment.stop > limit:
+        start, stop = segment.start, segment.stop
+        is_alone = stop - start >= sizes.alone
+        if is_alone or segment.shard != shard or start > reach or stop > limit:
             requests.append([])
             shard = -1 if is_alone else segment.shard
-            limit = segment.start + sizes.gathered
+            limit = start + sizes.gathered
         requests[-1].append(segment)
-        reach = segment.stop + sizes.gap
+        reach = stop + sizes.gap
     return requests

@@ -11,7 +11,7 @@ import xxhash
 from modfs.abi import RandomAccessFile
 from modfs.checkpoint.format import boxes
 from modfs.checkpoint.format.index import Shard
-from modfs.checkpoint.format.tensors import CHUNK_SIZE, DIGEST_SIZE, StoredTensor
+from modfs.checkpoint.format.tensors import CHUNK_SIZE, DIGEST_SIZE, StoredTensor, bytes_of
 from modfs.checkpoint.sources import cold
 from modfs.checkpoint.sources.base import ReadTarget, Source
 from modfs.checkpoint.sources.scratch import Scratch, copy_into, is_in_line
@@ -172,12 +172,12 @@ class ShardedSource(Source):
             if direct and not is_in_line(sink, first.start):
                 groups = coalesce(list(chunks_of(first)), COLD)
                 return sum(self._gather(file, group, scratch) for group in groups)
-            step = (COLD if direct else self._sizes).step
-            for at in range(0, len(sink), step):
-                part = sink.data[at : at + step]
+            step, memory = (COLD if direct else self._sizes).step, bytes_of(sink).data
+            for at in range(0, len(memory), step):
+                part = memory[at : at + step]
                 self._fill(file, first, first.start + at, part)
                 self._check(first, first.start + at, part)
-            return len(sink)
+            return len(memory)
 
     def _gather(self, file: RandomAccessFile, request: list[Segment], scratch: Scratch) -> int:
         """Read segments at once into scratch memory, and pass each on when it is checked."""
@@ -185,13 +185,14 @@ class ShardedSource(Source):
         with scratch.lend(base, max(segment.stop for segment in request)) as memory:
             self._fill(file, request[0], base, memory)
             for segment in request:
-                data, sink = memory[segment.start - base : segment.stop - base], segment.sink
-                self._check(segment, segment.start, data)
+                _, start, stop, _, _, sink = segment
+                data = memory[start - base : stop - base]
+                self._check(segment, start, data)
                 if isinstance(sink, np.ndarray):
                     copy_into(sink, data)
                 elif sink:
                     sink(data)
-                size += len(data)
+                size += stop - start
         return size
 
     def _fill(self, file: RandomAccessFile, segment: Segment, start: int, out: memoryview) -> None:
