@@ -14,6 +14,7 @@ GROUPS = [
     "startup",
     "copying",
     "checkpoint",
+    "cold",
     "training",
     "ranks",
     "trainers",

@@ -1,19 +1,15 @@
-"""Saving and loading gpt2 on local disk.
+"""Saving gpt2 on local disk, and loading it and bert-base-uncased from a warm cache.
 
 safetensors.torch loads by mapping its file. It copies and checks nothing, so it beats the raw read.
 """
 
-import mmap
 import os
 import shutil
 from functools import partial
-from pathlib import Path
 
-import numpy as np
-
-from benchmarks.formats import Format, formats_for
-from benchmarks.harness import Bench, warm_memory
-from benchmarks.models import State, gpt2, size_of
+from benchmarks.formats import formats_for, require_equal, touched
+from benchmarks.harness import Bench
+from benchmarks.models import State, bert, gpt2, size_of
 
 
 def run(bench: Bench) -> None:
@@ -34,27 +30,20 @@ def run(bench: Bench) -> None:
         tear_down=partial(shutil.rmtree, target),
     )
 
+    _warm_load(bench, "gpt2", state)
+    _warm_load(bench, "bert-base-uncased", bert())
+
+
+def _warm_load(bench: Bench, model: str, state: State) -> None:
+    formats, root = formats_for(state), bench.scratch / model
     for name, each in formats.items():
-        (bench.scratch / name).mkdir()
-        each.save(bench.scratch / name)
-        if not _equal(each.load(bench.scratch / name), state):
-            raise RuntimeError(f"{name} did not load what it saved")
+        (root / name).mkdir(parents=True)
+        each.save(root / name)
+        require_equal(name, each.load(root / name), state)
     bench.compare(
-        "Verified load of gpt2, warm cache, every page touched",
-        {name: partial(_touched, each, bench.scratch / name) for name, each in formats.items()},
-        at_most={"raw, two threads": 1.3},
+        f"Verified load of {model}, warm cache, every page touched",
+        {name: partial(touched, each.load, root / name) for name, each in formats.items()},
+        at_most={"raw, two threads": 1.2},
         nbytes=size_of(state),
-        set_up=partial(warm_memory, 2 * size_of(state)),
     )
-
-
-def _touched(saved_as: Format, directory: Path) -> State:
-    """Load, and read a byte of each page, since a loader that maps its file has read nothing."""
-    state = saved_as.load(directory)
-    for array in state.values():
-        np.frombuffer(array, np.uint8)[:: mmap.PAGESIZE].max()
-    return state
-
-
-def _equal(a: State, b: State) -> bool:
-    return a.keys() == b.keys() and all(np.array_equal(a[name], b[name]) for name in a)
+    shutil.rmtree(root)

@@ -1,11 +1,13 @@
 """How modfs and each of its peers durably saves a state in a directory, and loads it again."""
 
 import logging
+import mmap
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import orbax.checkpoint as orbax
 import safetensors.numpy
 import safetensors.torch
@@ -52,6 +54,20 @@ def formats_for(state: State) -> dict[str, Format]:
             lambda at: checkpointer.restore(at / "model"),
         ),
     }
+
+
+def touched(load: Callable[[Path], State], directory: Path) -> State:
+    """Load, and read a byte of each page, since a loader that maps its file has read nothing."""
+    state = load(directory)
+    for array in state.values():
+        np.frombuffer(array, np.uint8)[:: mmap.PAGESIZE].max()
+    return state
+
+
+def require_equal(loader: str, loaded: State, saved: State) -> None:
+    is_alike = loaded.keys() == saved.keys()
+    if not (is_alike and all(np.array_equal(loaded[name], saved[name]) for name in saved)):
+        raise RuntimeError(f"{loader} did not load what was saved")
 
 
 def _synced(save: Callable[[Path], object]) -> Callable[[Path], None]:

@@ -12,6 +12,8 @@ _LIBRARIES = (
     "numpy",
     "fsspec",
     "safetensors",
+    "fastsafetensors",
+    "runai-model-streamer",
     "torch",
     "orbax-checkpoint",
     "google-cloud-storage",

@@ -1,4 +1,4 @@
-"""The real model that the benchmarks save and load."""
+"""The real models that the benchmarks save and load."""
 
 from typing import Any
 
@@ -16,6 +16,12 @@ def gpt2_file() -> str:
 
 def gpt2() -> State:
     state: State = checkpoint.load(gpt2_file(), framework="numpy")
+    return state
+
+
+def bert() -> State:
+    file = hf_hub_download("google-bert/bert-base-uncased", "model.safetensors")
+    state: State = checkpoint.load(file, framework="numpy")
     return state
 
 

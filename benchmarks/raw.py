@@ -1,8 +1,10 @@
-"""The floor for a checkpoint: two threads that move the arrays' bytes, with no format or check."""
+"""The floor for a checkpoint: threads that move the arrays' bytes, with no format or check."""
 
+import mmap
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from benchmarks.models import State, size_of
 
 THREADS = 2
+_HUGE_PAGE = 2 << 20
 
 
 def save(directory: Path, state: State) -> None:
@@ -37,6 +40,30 @@ def load(directory: Path, like: State) -> State:
     state = {name: np.empty_like(array) for name, array in like.items()}
     _in_threads(read, directory, state)
     return state
+
+
+def load_direct(directory: Path, threads: int, size: int) -> list[memoryview]:
+    """Read each file around the cache, into fresh huge pages, in requests of this size."""
+    contents, requests = [], []
+    with ExitStack() as stack, ThreadPoolExecutor(threads) as pool:
+        for path in sorted(directory.iterdir()):
+            stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY | os.O_DIRECT))
+            length = path.stat().st_size
+            memory = _huge_pages(length + -length % mmap.PAGESIZE)
+            contents.append(memory[:length])
+            for at in range(0, length, size):
+                requests.append(pool.submit(os.preadv, descriptor, [memory[at : at + size]], at))
+    if sum(request.result() for request in requests) != sum(map(len, contents)):
+        raise EOFError(directory)
+    return contents
+
+
+def _huge_pages(size: int) -> memoryview:
+    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        region.madvise(mmap.MADV_HUGEPAGE)
+    start = -np.frombuffer(region, np.uint8).ctypes.data % _HUGE_PAGE
+    return memoryview(region)[start : start + size]
 
 
 def _in_threads(

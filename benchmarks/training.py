@@ -79,8 +79,8 @@ def _many_tensors(bench: Bench) -> None:
         MANY,
         {"safetensors": full["safetensors.numpy"], "modfs": full["modfs"], fewer: quarter["modfs"]},
         # Four times the tensors take 4x if time is linear, and 16x if it is quadratic.
-        at_most={"safetensors": 2, fewer: 5},
-        rounds=3,
+        at_most={"safetensors": 1.25, fewer: 5},
+        rounds=5,
     )
 
 

@@ -72,6 +72,14 @@ def test_raw_baseline_moves_every_byte_in_equal_shares(tmp_path):
     np.testing.assert_equal(raw.load(tmp_path, state), state)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="direct reads need Linux")
+def test_raw_direct_reads_give_every_byte():
+    data = np.random.default_rng(0).bytes(MIB + 5)
+    with scratch_directory() as directory:
+        (directory / "file").write_bytes(data)
+        assert raw.load_direct(directory, 3, MIB // 4) == [data]
+
+
 def test_peak_memory_sees_a_freed_buffer_even_under_a_larger_parent(run_python):
     program = (
         "from benchmarks.memory import peak_memory\n"
