@@ -8,7 +8,7 @@ import shutil
 from functools import partial
 
 from benchmarks.formats import formats_for, require_equal, touched
-from benchmarks.harness import Bench
+from benchmarks.harness import Bench, warm_cache
 from benchmarks.models import State, bert, gpt2, size_of
 
 
@@ -45,5 +45,6 @@ def _warm_load(bench: Bench, model: str, state: State) -> None:
         {name: partial(touched, each.load, root / name) for name, each in formats.items()},
         at_most={"raw, two threads": 1.2},
         nbytes=size_of(state),
+        set_up=partial(warm_cache, root),
     )
     shutil.rmtree(root)

@@ -118,6 +118,18 @@ def warm_memory(nbytes: int) -> None:
     np.ones(nbytes, np.uint8)
 
 
+def warm_cache(root: Path) -> None:
+    """Have the page cache hold every file below a directory.
+
+    A system may drop idle pages at any time, and a load that reads directly brings none back.
+    """
+    buffer = bytearray(MIB)
+    for path in filter(Path.is_file, root.rglob("*")):
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
 @contextmanager
 def scratch_directory() -> Iterator[Path]:
     """A directory on the checkout's disk; the system's temporary one is often in memory."""
