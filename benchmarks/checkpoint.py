@@ -8,7 +8,7 @@ import shutil
 from functools import partial
 
 from benchmarks.formats import formats_for, require_equal, touched
-from benchmarks.harness import Bench, warm_cache
+from benchmarks.harness import Bench, warm_cache, warm_memory
 from benchmarks.models import State, bert, gpt2, size_of
 
 
@@ -40,11 +40,19 @@ def _warm_load(bench: Bench, model: str, state: State) -> None:
         (root / name).mkdir(parents=True)
         each.save(root / name)
         require_equal(name, each.load(root / name), state)
+    loads = {name: partial(touched, each.load, root / name) for name, each in formats.items()}
     bench.compare(
         f"Verified load of {model}, warm cache, every page touched",
-        {name: partial(touched, each.load, root / name) for name, each in formats.items()},
+        loads,
         at_most={"raw, two threads": 1.2},
         nbytes=size_of(state),
         set_up=partial(warm_cache, root),
+    )
+    bench.compare(
+        "The same, into memory that was just in use",
+        {name: loads[name] for name in ("raw, two threads", "modfs")},
+        at_most={},
+        nbytes=size_of(state),
+        set_up=lambda: (warm_cache(root), warm_memory(2 * size_of(state))),
     )
     shutil.rmtree(root)

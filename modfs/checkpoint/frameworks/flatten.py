@@ -285,11 +285,11 @@ class _Encoder:
     def _children(self, items: Iterable[tuple[Any, Any]], place: _Place, depth: int) -> Any:
         nodes, large, tensors, kinds = [], self._large, self.tensors, self._kinds
         for key, child in items:
-            start, count = self._text_size, len(tensors)
             try:
                 if kind := kinds.get(type(child)):  # As `encode` would, for the commonest child.
                     nodes.append(self._array(kind, child, (place, key)))
                     continue
+                start, count = self._text_size, len(tensors)
                 if large and (known := large.get(self._context(child, depth))):
                     node = known.node
                     self._count_text(known.size)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -59,15 +59,14 @@ NUMPY = NumPyKind()
 _first_byte: Any = ctypes.c_char.from_buffer
 
 
-def array_chunks(array: Array) -> Iterator[bytes | memoryview]:
-    """Yield an array's bytes as they are stored: its own memory, or else one chunk at a time."""
+def array_chunks(array: Array) -> Iterable[bytes | memoryview]:
+    """Return an array's bytes as they are stored: its own memory, or else one chunk at a time."""
     if array.dtype.isnative and array.nbytes < SMALL:
-        yield array.tobytes()
-    elif array.dtype.isnative and array.flags.c_contiguous:
-        yield bytes_of(array).data
-    else:
-        part = functools.partial(boxes.part, array)
-        yield from gather_chunks(dtype_name(array.dtype), array.shape, part, CHUNK_SIZE)
+        return (array.tobytes(),)
+    if array.dtype.isnative and array.flags.c_contiguous:
+        return (bytes_of(array).data,)
+    part = functools.partial(boxes.part, array)
+    return gather_chunks(dtype_name(array.dtype), array.shape, part, CHUNK_SIZE)
 
 
 def gather_chunks(
