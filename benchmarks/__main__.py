@@ -14,6 +14,7 @@ GROUPS = [
     "startup",
     "copying",
     "checkpoint",
+    "cold",
     "training",
     "incremental",
     "tiers",

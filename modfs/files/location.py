@@ -369,6 +369,14 @@ class GuardedReader(RandomAccessFile):
         except Exception as error:
             raise self._location.wrap_unexpected(error) from error
 
+    def open_direct(self, offset: int, length: int) -> RandomAccessFile | None:
+        if self._location.mount.inherited:
+            self._reopen()
+        if not isinstance(self._file, RandomAccessFile):
+            return None  # A look-alike lacks the default, or forwards it around its own reads.
+        file = self._location.call(self._file.open_direct, offset, length)
+        return None if file is None else GuardedReader(self._location, file)
+
     def close(self) -> None:
         if self._closed:
             return

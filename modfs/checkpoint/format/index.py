@@ -20,6 +20,7 @@ from modfs.checkpoint.format.tensors import (
     StoredTensor,
     make_shape,
     make_spec,
+    new_record,
 )
 from modfs.checkpoint.format.tree import decode
 from modfs.checkpoint.format.versions import format_needed
@@ -313,7 +314,7 @@ def _place_pieces(
         spec = tensor.spec
         nbytes = spec.nbytes if box is None else _part_spec(spec.kind, spec.dtype, box.shape).nbytes
         last_digest = first_digest + -(-nbytes // CHUNK_SIZE) * DIGEST_SIZE
-        piece = Piece(shard, start, nbytes, digests[first_digest:last_digest], box)
+        piece = new_record(Piece, (shard, start, nbytes, digests[first_digest:last_digest], box))
         if box is None:
             tensor.name, tensor.pieces = key, (piece,)
         else:

@@ -7,14 +7,24 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from modfs.checkpoint.format import boxes
-from modfs.checkpoint.format.tensors import CHUNK_SIZE, Box, Piece, StoredTensor, bytes_of
+from modfs.checkpoint.format.collector import collector_paused
+from modfs.checkpoint.format.tensors import (
+    CHUNK_SIZE,
+    Box,
+    Piece,
+    StoredTensor,
+    bytes_of,
+    new_record,
+)
 from modfs.checkpoint.sources.base import ReadTarget
 from modfs.dtypes import DTYPES, Array
 from modfs.errors import InvalidArgument
 
 Sink: TypeAlias = Array | Callable[[memoryview], None] | None
-"""The flat bytes that take a segment's as they are, or a function that places them.
+"""The contiguous memory that takes a segment's bytes as they are, or a function that places them.
 
 An array and not a memoryview, since the garbage collector would walk 100,000 of those often.
 """
@@ -46,10 +56,13 @@ class ReadSizes(NamedTuple):
     """Unwanted bytes that cost less than another request."""
 
 
-LOCAL = ReadSizes(direct=16 << 20, step=CHUNK_SIZE, gathered=CHUNK_SIZE, alone=64 << 10, gap=4096)
+LOCAL = ReadSizes(direct=8 << 20, step=CHUNK_SIZE, gathered=CHUNK_SIZE, alone=64 << 10, gap=4096)
+COLD = ReadSizes(direct=8 << 20, step=8 << 20, gathered=4 << 20, alone=2 << 20, gap=64 << 10)
+"""For a local file that is read around the cache, so that nothing reads ahead."""
 REMOTE = ReadSizes(direct=16 << 20, step=16 << 20, gathered=8 << 20, alone=4 << 20, gap=64 << 10)
 
 
+@collector_paused()
 def plan_segments(targets: Iterable[ReadTarget], sizes: ReadSizes) -> list[Segment]:
     segments: list[Segment] = []
     for tensor, out, offsets in targets:
@@ -66,8 +79,8 @@ def plan_segments(targets: Iterable[ReadTarget], sizes: ReadSizes) -> list[Segme
         elif spec.nbytes > sizes.direct:
             segments += cut(tensor, piece, 0, spec.nbytes, bytes_of(out), sizes.direct)
         elif spec.nbytes:
-            stop = piece.start + spec.nbytes
-            segments.append(Segment(piece.shard, piece.start, stop, tensor, piece, bytes_of(out)))
+            fields = piece.shard, piece.start, piece.start + spec.nbytes, tensor, piece, out
+            segments.append(new_record(Segment, fields))
     return segments
 
 
@@ -79,6 +92,13 @@ def cut(
         last = min(first + size, stop)
         sink = None if out is None else out[first - start : last - start]
         yield Segment(piece.shard, piece.start + first, piece.start + last, tensor, piece, sink)
+
+
+def chunks_of(segment: Segment) -> Iterator[Segment]:
+    """Cut a segment that is bound for an array into one for each chunk."""
+    _, start, stop, tensor, piece, out = segment
+    assert isinstance(out, np.ndarray)
+    return cut(tensor, piece, start - piece.start, stop - piece.start, bytes_of(out), CHUNK_SIZE)
 
 
 def segments_of_box(tensor: StoredTensor, region: Box, out: Array) -> Iterator[Segment]:
@@ -113,16 +133,22 @@ def _scatter(held: Box, start: int, region: Box, out: Array, chunk: memoryview) 
             )
 
 
+def in_order(segments: list[Segment]) -> list[Segment]:
+    """Sort by shard and then by start, in two passes, which make no tuple for each."""
+    return sorted(sorted(segments, key=operator.itemgetter(1)), key=operator.itemgetter(0))
+
+
 def coalesce(segments: list[Segment], sizes: ReadSizes) -> list[list[Segment]]:
     """Group small neighbours, so that each group is one request."""
     requests: list[list[Segment]] = []
     shard = reach = limit = -1
-    for segment in sorted(segments, key=operator.itemgetter(0, 1)):
-        is_alone = segment.stop - segment.start >= sizes.alone
-        if is_alone or segment.shard != shard or segment.start > reach or segment.stop > limit:
+    for segment in in_order(segments):
+        start, stop = segment.start, segment.stop
+        is_alone = stop - start >= sizes.alone
+        if is_alone or segment.shard != shard or start > reach or stop > limit:
             requests.append([])
             shard = -1 if is_alone else segment.shard
-            limit = segment.start + sizes.gathered
+            limit = start + sizes.gathered
         requests[-1].append(segment)
-        reach = segment.stop + sizes.gap
+        reach = stop + sizes.gap
     return requests
