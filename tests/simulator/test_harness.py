@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import modfs
-from tests.simulator.report import report
 from tests.simulator.chance import WITH_OPTIONS
+from tests.simulator.report import report
 from tests.simulator.schedule import Fault, Operation
 from tests.simulator.simulation import explore, replay
 

@@ -21,6 +21,8 @@ from modfs.files.copying.record import is_one_line
 from modfs.files.location import Location
 
 _INTERPRETER = secrets.token_hex(16)  # Containers often share a host's name and a process id.
+_unshared: set[str] = set()
+"""The tokens of the claims that managers with a local tier have made in this process."""
 
 
 class Claim(NamedTuple):
@@ -48,10 +50,13 @@ _FIELDS = dict(zip(Claim._fields, (int, str, str, int, str, int, str), strict=Tr
 
 
 class Fence:
-    """One manager's view of a run's claims. Managers of one process share the claim."""
+    """One manager's view of a run's claims. Managers of one process share the claim.
 
-    def __init__(self, root: Location) -> None:
-        self.root = root
+    Without `is_shared`, the others take new ones, so that the epoch tells whose a step is.
+    """
+
+    def __init__(self, root: Location, *, is_shared: bool = True) -> None:
+        self.root, self._is_shared = root, is_shared
         self._listed: dict[int, Entry] = {}
         self._read: dict[int, tuple[FileStat | None, Claim | None]] = {}
         self.noted: int | None = None
@@ -63,6 +68,11 @@ class Fence:
         """Without exclusive creation, claims still order a run's writers, but stop none."""
         return self._directory.has(Capability.EXCLUSIVE_CREATE)
 
+    @property
+    def highest(self) -> int:
+        """The highest epoch of the last listing."""
+        return max(self._listed, default=0)
+
     def list_claims(self) -> None:
         """Look at the claims. The highest of the first listing is noted."""
         try:
@@ -72,12 +82,12 @@ class Fence:
         matches = ((CLAIM_NAME.fullmatch(entry.name), entry) for entry in entries)
         self._listed = {int(match["epoch"]): entry for match, entry in matches if match}
         if self.noted is None:
-            self.noted = max(self._listed, default=0)
+            self.noted = self.highest
 
     def note(self) -> None:
         """Accept the run's claims as they are now. This writes nothing."""
         self.list_claims()
-        self.noted = max(self._listed, default=0)
+        self.noted = self.highest
         if self.held and self.claim(self.noted) != self.held:
             self.held = None
 
@@ -85,7 +95,7 @@ class Fence:
         """Raise unless all claims since the noted one are this process's."""
         self.list_claims()
         assert self.noted is not None
-        highest = max(self._listed, default=0)
+        highest = self.highest
         news = [epoch for epoch in self._listed if epoch > self.noted]
         if self.held and highest and not news:  # The run may have been deleted and begun again.
             news = [highest]
@@ -102,11 +112,14 @@ class Fence:
         if not self.held and (own := self._own(self.noted)):
             self._directory.sync_dir()  # Whoever wrote it may have failed just then.
             self.held = own
+        anew |= bool(self._is_shared and self.held and self.held.token in _unshared)
         if self.held and self.held.floor <= floor and not anew:
             return self.held
         token, host = secrets.token_hex(16), socket.gethostname()
         parent = before.token if (before := self.claim(self.noted)) else ""
         claim = Claim(self.noted + 1, token, parent, floor, host, os.getpid(), _INTERPRETER)
+        if not self._is_shared:
+            _unshared.add(token)
         try:
             self._write(claim, None)
         except conditional.MISSES:  # A rival's, another manager's, or ours after a lost reply.

@@ -48,8 +48,9 @@ class Donors:
 
         Return whether there was any. They are verified once more before they are deleted.
         """
-        origins = {f"{e.folder}/{e.shard.name}": e for found in self._read.values() for e in found}
-        damage = {origins[path].shard.origin: e for path in doubts if (e := self._damage_in(path))}
+        known = (each for found in self._read.values() for each in found)
+        origins = {f"{each.folder}/{each.shard.name}": each.shard.origin for each in known}
+        damage = {origins[path]: reason for path in doubts if (reason := self._damage_in(path))}
         victims = []
         for step in self._good() if damage else ():
             with suppress(Error):

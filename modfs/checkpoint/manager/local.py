@@ -7,10 +7,13 @@ from contextlib import suppress
 from modfs.checkpoint.manager.claims import Claim, Fence
 from modfs.checkpoint.manager.steps import Status, Step
 from modfs.checkpoint.manager.survey import Survey
-from modfs.errors import FailedPrecondition
+from modfs.errors import FailedPrecondition, InvalidArgument
 from modfs.files import conditional
+from modfs.files.copying.one import is_same
 from modfs.files.copying.order import claim_name
 from modfs.files.location import Location
+
+_MARK = "local-tier"
 
 
 class LocalFence(Fence):
@@ -33,6 +36,9 @@ class LocalFence(Fence):
 
     def take(self, floor: int, *, anew: bool = False) -> Claim:
         if not self.held:
+            if not self.is_marked():
+                self._directory.prepare_dir(durable=True)
+                self._directory.child(_MARK).write_bytes(b"", durable=True)
             self.list_claims()
             for claim in self._line:
                 if self.claim(claim.epoch) != claim:
@@ -41,10 +47,19 @@ class LocalFence(Fence):
             self.noted, self.held = self._line[-1].epoch, self._line[-1]
         return self.held
 
+    def is_marked(self) -> bool:
+        """Whether the directory has served as a local tier."""
+        return self._directory.child(_MARK).stat_if_any() is not None
+
     def strangers(self, fence: Fence) -> list[int]:
         """Return the epochs whose claims here are not those of the run that has `fence`."""
         claims = filter(None, map(self.claim, sorted(self._listed)))
-        return [claim.epoch for claim in claims if claim != fence.claim(claim.epoch)]
+        # The bucket may have lost an old claim, which says nothing against the copy.
+        return [
+            claim.epoch
+            for claim in claims
+            if claim.epoch > fence.highest or fence.claim(claim.epoch) not in (None, claim)
+        ]
 
     def drop(self, epoch: int) -> None:
         conditional.delete(self._directory.child(claim_name(epoch)), self._listed.pop(epoch))
@@ -61,6 +76,20 @@ class LocalTier:
         self.survey.list_steps()
         self.survey.examine(self.survey.numbers)
         self._fence.list_claims()
+
+    def require_expendable(self, bucket: Survey) -> None:
+        """Refuse a directory that is the run itself, or holds more of it than the bucket does."""
+        root, there = self.survey.root, {step.save_id for step in bucket.steps().values()}
+        if (stat := root.stat_if_any()) and is_same(root, stat, bucket.root):
+            raise InvalidArgument(f"this and {bucket.root.uri} must be apart", root.uri)
+        good = (step for step in self.survey.steps().values() if step.status is Status.GOOD)
+        lone = [step.number for step in good if step.save_id not in there]
+        if lone and not self._fence.is_marked():
+            raise FailedPrecondition(
+                f"is no local tier, and as one would lose step {lone[0]}, which {bucket.root.uri} "
+                "lacks; give the run's own directory first, and an empty one as local=",
+                root.uri,
+            )
 
     def judge(self, fence: Fence, bucket: Survey) -> dict[int, Step]:
         """Return the steps, with those void that a job on another host has gone back on."""

@@ -7,7 +7,6 @@ import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack
 from functools import partial
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsFloat, SupportsIndex
@@ -320,22 +319,26 @@ class Manager:
         Raises:
             Unavailable: The bucket cannot be reached. The uploads go on in the background.
         """
-        self._wait_for_saves()
-        if isinstance(self._run, TieredRun):
-            self._team.together(self._run.wait)
+        self._forget_parent()
+        if isinstance(run := self._run, TieredRun):
+            self._team.together(partial(run.wait, self._wait_for_saves))
+        else:
+            self._wait_for_saves()
 
     def close(self) -> None:
         """`wait`, then stop watching SIGTERM and refuse further saves. This is not collective."""
         self._closed = True
         self._forget_parent()
-        with ExitStack() as stack:  # Each of these is done, whichever fails.
-            if self._watch:
-                stack.callback(self._watch.close)
-            if isinstance(self._run, TieredRun):
-                stack.callback(self._run.close)
+        try:
+            if isinstance(run := self._run, TieredRun):
+                run.close(self._wait_for_saves)
+            else:
+                self._wait_for_saves()
+        finally:
             if self._has_staged:
-                stack.callback(release_staging)
-            self._wait_for_saves()
+                release_staging()
+            if self._watch:
+                self._watch.close()
 
     def _wait_for_saves(self) -> None:
         self._forget_parent()

@@ -26,7 +26,8 @@ from modfs.checkpoint.protocols.team import Team
 from modfs.errors import DataLoss, Error, FailedPrecondition, ResourceExhausted
 from modfs.files.location import Location
 
-KEPT_LOCALLY = 2
+_LAST_TWO = Retention(2, None, None, "min")
+_LAST = Retention(1, None, None, "min")
 
 
 class TieredRun:
@@ -36,10 +37,9 @@ class TieredRun:
         self, root: Location, local: Location, retention: Retention, incremental: bool, max_lag: int
     ) -> None:
         self._retention, self._max_lag = retention, max_lag
-        self.fence, self._local_fence = Fence(root), LocalFence(local)
+        self.fence, self._local_fence = Fence(root, is_shared=False), LocalFence(local)
         self._bucket = Run(self.fence, retention, incremental=incremental)
-        last_two = Retention(KEPT_LOCALLY, None, None, "min")
-        self._disk = Run(self._local_fence, last_two, incremental=incremental)
+        self._disk = Run(self._local_fence, _LAST_TWO, incremental=incremental)
         self._tier = LocalTier(self._local_fence, self._disk.survey)
         self._uploads = Uploads(self._choose, self._upload)
         self._floor: int | None = None
@@ -88,27 +88,47 @@ class TieredRun:
             team.by_leader(partial(self._go_around, request, has_claimed, str(error)))
             self._bucket.commit(request, flat, team)
             self._floor = None if request.rewind else number
+            team.by_leader(lambda: self._make_room(number))
         else:
             team.by_leader(lambda: self._send(request))
 
-    def wait(self) -> None:
-        """Wait for the uploads, or raise why the newest step is not in the bucket."""
+    def wait(self, wait_for_saves: Callable[[], None]) -> None:
+        """Wait for saves and uploads, or raise why the newest step is not in the bucket."""
+        with self._uploads.hurried():
+            wait_for_saves()
+        self._wait_for_uploads()
+
+    def close(self, wait_for_saves: Callable[[], None]) -> None:
+        """`wait`, and leave no upload running. The steps before a save that failed still go."""
+        try:
+            with self._uploads.hurried():
+                wait_for_saves()
+        except Exception as failure:
+            try:
+                self._finish()
+            except Exception as error:
+                failure.add_note(f"An upload failed too: {error}")
+            raise
+        self._finish()
+
+    def _wait_for_uploads(self) -> None:
         try:
             self._uploads.wait()
         except FailedPrecondition:
             self._floor = None
             raise
-        with suppress(Error):  # The next save deletes them too.
-            self._disk.writer.delete_spared()
+        if self._floor is not None and self._local_fence.held:
+            with suppress(Error):  # The next save deletes them too.
+                self._disk.writer.prune(_LAST_TWO)
         if (loss := self._uploads.loss) and loss is not self._raised:
             self._raised = loss
             raise loss
 
-    def close(self) -> None:
+    def _finish(self) -> None:
         self._uploads.close()
-        self._raised = None
+        self._raised = None  # Even if `wait` has raised the loss of the newest step.
         try:
-            self.wait()
+            self._wait_for_uploads()
         finally:
             self._uploads.loss = None
         if (number := self._unclaimed) is not None:
@@ -141,6 +161,7 @@ class TieredRun:
         survey.list_steps()
         survey.examine({*survey.unexamined(), *survey.unsettled, *survey.numbers[-1:]})
         self._tier.judge(self.fence, survey)
+        self._tier.require_expendable(survey)
 
     def _claim(self, floor: int) -> None:
         """Take a new claim in the bucket, and queue the local steps that it lacks."""
@@ -149,6 +170,7 @@ class TieredRun:
         self._bucket.writer.take(floor, anew=True)
         self._tier.look()
         self.fence.check()
+        self._tier.require_expendable(self._bucket.survey)  # A link to it may have led nowhere.
         lacking = self._lacking()
         stamps = (step.stamp for step in self._disk.survey.steps().values())
         self._local_fence.follow(self.fence, min((s.epoch for s in stamps if s), default=None))
@@ -184,9 +206,19 @@ class TieredRun:
             self._admit(number, request.rewind)
         self._uploads.wait()
 
+    def _make_room(self, number: int) -> None:
+        """Or a disk with room for just two steps would keep the same two for good."""
+        with suppress(Error):
+            self._tier.look()
+            self._look_at_bucket()
+            self._disk.writer.prune(_LAST)
+            self.directory(number).delete_dir()  # If not even its record could be written.
+
     def _choose(self, owed: Sequence[Step]) -> Step:
         """Take the steps that are kept for long or that replace one there, and then the newest."""
-        there = {n: s for n, s in self._bucket.survey.steps().items() if s.owned and s.is_committed}
+        survey = self._bucket.survey
+        survey.examine(survey.unexamined())
+        there = {n: step for n, step in survey.steps().items() if step.owned and step.is_committed}
         earlier = [step for step in there.values() if step.number < owed[0].number]
         wanted = self._retention.lasting([*earlier, *owed]) | there.keys()
         return next((step for step in owed if step.number in wanted), owed[-1])

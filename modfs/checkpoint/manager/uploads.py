@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from modfs.caller import warn
 from modfs.checkpoint.manager.steps import Step
@@ -34,10 +34,10 @@ class Uploads:
         self._choose, self._upload = choose, upload
         self._changed = threading.Condition()
         self._owed: dict[int, Step] = {}
-        self._has_thread = self._is_busy = self._is_closed = False
+        self._has_thread = self._is_busy = self._is_closed = self._is_hurried = False
         self._begun = self._ended = 0  # Attempts.
         self._failure: Exception | None = None  # That of the last.
-        self._warnings: dict[int, str] = {}
+        self._warnings: dict[int | None, str] = {}  # By lost step. None is a passing failure.
         self.loss: DataLoss | None = None
         """Why the newest step will never arrive."""
 
@@ -71,8 +71,11 @@ class Uploads:
         with self._changed:
             seen = self._begun
             while len(self._owed) > most and not self._is_refused:
+                if is_patient and self._is_hurried:
+                    break
                 if self._failure and self._ended > seen:
                     if not (is_patient and self._may_pass):
+                        self._failure.add_note(f"Step {max(self._owed)} has not been uploaded.")
                         raise self._failure
                     seen = self._ended
                     self.report()
@@ -80,6 +83,17 @@ class Uploads:
                 else:
                     self._take_a_turn()
         self.report()
+
+    @contextmanager
+    def hurried(self) -> Iterator[None]:
+        """Within this, no patient wait lasts: the caller is about to wait for every step."""
+        with self._changed:
+            self._is_hurried = True
+            self._changed.notify_all()
+        try:
+            yield
+        finally:
+            self._is_hurried = False
 
     def close(self) -> None:
         """Leave all further attempts to `wait`."""
@@ -140,10 +154,12 @@ class Uploads:
     def _settle(self, step: Step, failure: Exception | None) -> None:
         number, is_lost = step.number, isinstance(failure, DataLoss)
         self._ended, self._failure = self._begun, None if is_lost else failure
-        if failure:
-            fate = "will never be uploaded" if is_lost else "is only on the local disk so far"
-            self._warnings[number] = f"step {number} {fate}: {failure}"
+        if is_lost:
+            self._warnings[number] = f"step {number} will never be uploaded: {failure}"
+        elif failure:
+            self._warnings[None] = f"step {number} is only on the local disk so far: {failure}"
         else:
+            self._warnings.pop(None, None)
             self._owed = {n: owed for n, owed in self._owed.items() if n >= number}
         if not self._failure and self._owed.get(number) is step:  # Or it was saved again meanwhile.
             if isinstance(failure, DataLoss) and number == max(self._owed):

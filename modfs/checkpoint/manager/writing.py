@@ -47,7 +47,6 @@ class RunWriter:
     def __init__(self, fence: Fence, survey: Survey, retention: Retention) -> None:
         self._fence, self._survey, self._retention = fence, survey, retention
         self._fresh: set[int] = set()  # The steps that were examined for the save in hand.
-        self._spared: tuple[int, BegunSave] | None = None
 
     def claim(self) -> None:
         """Become the writer, whoever was."""
@@ -73,7 +72,6 @@ class RunWriter:
 
         A step that has a save id and a stamp already, from the run's other tier, keeps them.
         """
-        self._spared = None
         for _ in range(_ATTEMPTS - 1):
             with suppress(*conditional.MISSES, NotFound):  # A replaced job's last act, or `gc`'s.
                 return self._try_to_begin(new, rewind)
@@ -82,9 +80,7 @@ class RunWriter:
     def finish(self, number: int, begun: BegunSave, spared: Container[int] = ()) -> None:
         """See that a committed step counts, then mark it and delete what is obsolete."""
         survey, failure = self._survey, None
-        if later := [step for step in begun.obsolete if step.number in spared]:
-            self._spared = number, begun._replace(obsolete=later)
-            begun = begun._replace(obsolete=[step for step in begun.obsolete if step not in later])
+        begun = begun._replace(obsolete=[s for s in begun.obsolete if s.number not in spared])
         try:
             survey.examine([number])
             staging = [step_files.find_staging(survey.directory(s.number)) for s in begun.obsolete]
@@ -119,21 +115,30 @@ class RunWriter:
                 survey.forget(step.number)
                 _log.info("deleted step %d of %s", step.number, directory.parent.uri)
 
-    def delete_spared(self) -> None:
-        """Delete what the last save has spared."""
-        spared, self._spared = self._spared, None
-        if spared:
-            self.finish(*spared)
+    def prune(self, retention: Retention) -> None:
+        """Delete, with no save, the steps that some retention would not keep."""
+        survey = self._survey
+        survey.list_steps()
+        survey.examine(survey.numbers)
+        steps = list(survey.steps().values())
+        good = (step for step in reversed(steps) if step.owned and step.status is Status.GOOD)
+        obsolete = retention.obsolete(steps, next(good, Step(-1)), rewind=False)
+        staging = [step_files.find_staging(survey.directory(step.number)) for step in obsolete]
+        self._fence.check()
+        for step, names in zip(obsolete, staging, strict=True):
+            if step.status is not Status.DAMAGED:  # A save verifies those first.
+                step_files.remove(survey.directory(step.number), step, names)
+                survey.forget(step.number)
 
     def _try_to_begin(self, new: Step, rewind: bool) -> BegunSave:
         fence = self._fence
         claim = fence.held
         if not (claim and self._survey.has_inherited):
             fence.check()
-            if new.stamp:
+            if new.stamp and not claim:
                 raise FailedPrecondition("the run's claims have been deleted", fence.root.uri)
             self.admit(new.number, rewind)  # A save that is refused must not replace a live job.
-            claim = self.take(new.number)
+            claim = self.take(claim.floor if claim and new.stamp else new.number)
         else:
             self._look(new.number)
         obsolete = self._obsolete(new, rewind)
@@ -144,6 +149,8 @@ class RunWriter:
         if self._admit(new.number, rewind):
             obsolete = self._obsolete(new, rewind)
             fence.check()
+        if new.stamp:
+            self._require_current(new.stamp)
         save_id, stamp = new.save_id or new_save_id(), new.stamp or self._stamp(new, claim)
         steps = self._survey.steps()
         old = steps.get(new.number, Step(new.number))
@@ -153,6 +160,17 @@ class RunWriter:
         replaced = (old.save_id, old.metric, old.removes) if old.owned else (None, None, {})
         self._write_record(StepRecord(new.number, save_id, new.metric, removes, *replaced), old)
         return BegunSave(FencedSave(save_id, stamp, fence.check), obsolete, neighbour)
+
+    def _require_current(self, stamp: Stamp) -> None:
+        """Refuse a step that would be a stray, as another manager of this process has gone on."""
+        for step in self._survey.steps().values():
+            epoch = step.stamp and self._fence.epoch_of(*step.stamp[:2])
+            if step.status is Status.GOOD and epoch and epoch > stamp.epoch:
+                raise FailedPrecondition(
+                    f"step {stamp.step} was not uploaded, as another manager has since saved step "
+                    f"{step.number}; call load_latest() whenever two managers take turns",
+                    self._fence.root.uri,
+                )
 
     def _stamp(self, new: Step, claim: Claim) -> Stamp:
         # Under a new epoch, this step voids those above it, in copies of the run too.

@@ -96,7 +96,9 @@ class TreeCopy:
         wanted = {run for name, (run, _) in keys.items() if name not in target.files}
         for run, steps in runs_among(committed if wanted else ()).items():
             newest = max(steps)
-            is_apart = not self._call.delete and steps[newest] not in self.held.members
+            # If the source has two steps, it has kept them apart itself.
+            sources = {dirname(name) for name in names if run_of(name) == run}
+            is_apart = not (self._call.delete or len(sources) > 1 or steps[newest] in sources)
             if run in wanted:
                 directory = target.root.child(run) if run else target.root
                 found = find_twins(directory, steps, newest if is_apart else None)

@@ -20,7 +20,7 @@ from modfs.errors import (
 )
 from modfs_conformance import faults
 from tests.checkpoint.manager import test_incremental as incremental
-from tests.checkpoint.manager.support import Job, on_disk, state
+from tests.checkpoint.manager.support import Job, on_disk, run, state
 from tests.checkpoint.ranks.threads import Threads
 from tests.checkpoint.support import assert_same, flip, shards
 
@@ -120,14 +120,14 @@ def test_restart_resumes_locally_and_uploads_again(bucket, local):
 
 
 def test_restart_with_nothing_more_to_save_says_what_is_not_uploaded(bucket, local):
-    killed_owing(bucket, local, [1], [2])
+    killed_owing(bucket, local, [1], [2, 3, 4])
     manager = Manager(bucket, local=local)
     manager.load_latest()
-    with pytest.warns(RuntimeWarning, match="step 2 is only in"):
+    with pytest.warns(RuntimeWarning, match="step 4 is only in"):
         manager.close()
     with Manager(bucket, local=local) as manager:
         manager.claim()
-    assert on_disk(bucket) == [1, 2]
+    assert (on_disk(bucket), on_disk(local)) == ([1, 2, 3, 4], [3, 4])
 
 
 @pytest.mark.parametrize("step", [2, 3, 5])
@@ -189,6 +189,7 @@ def test_full_disk_sends_the_step_straight_to_the_bucket(bucket, local, again):
         full = mock.patch("modfs_posix.system.write_all", side_effect=ResourceExhausted("full"))
         with full, pytest.warns(RuntimeWarning, match=f"step {step} goes straight to"):
             manager.save(step, state(7))
+        assert on_disk(local) == ([] if again else [1])
         with warnings.catch_warnings(action="error"):
             assert resumed(bucket, local) == (step, 7)
         manager.save(3, state(3))
@@ -315,6 +316,56 @@ def test_upload_that_fails_at_any_call_is_made_good(bucket, tmp_path):
 def test_tiers_must_be_apart(tmp_path, name):
     with pytest.raises(InvalidArgument, match="must be apart"):
         Manager(tmp_path / "run", local=tmp_path / name)
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_link_to_the_run_is_no_local_tier(tmp_path, local, exists):
+    steps = [1, 2, 3] * exists
+    run(tmp_path / "run", steps)
+    local.symlink_to(tmp_path / "run")
+    with pytest.raises(InvalidArgument, match="must be apart"):
+        Manager(tmp_path / "run", local=local).save(4, state(4))
+    assert on_disk(tmp_path / "run") == steps
+
+
+def test_tiers_that_are_swapped_lose_nothing(bucket, local):
+    killed_owing(bucket, local, [1, 2, 3, 4], [])
+    with pytest.raises(FailedPrecondition, match="would lose step 1"):
+        Manager(local, local=bucket).save(5, state(5))
+    assert on_disk(bucket) == [1, 2, 3, 4]
+
+
+def test_plain_manager_of_the_same_process_is_never_undone(bucket, local):
+    with held_back():
+        tiered = Manager(bucket, local=local)
+        tiered.save(1, state(1))
+        tiered.wait()
+        Manager(bucket).save(1, state(-1))
+        assert resumed(bucket, local) == (1, -1)
+        tiered.save(2, state(2))
+        with pytest.raises(FailedPrecondition, match="another manager has since saved step 1"):
+            tiered.wait()
+
+
+@pytest.mark.parametrize("call", ["wait", "close"])
+def test_background_saves_beyond_the_lag_never_hang_a_wait(bucket, local, call):
+    manager = Manager(bucket, local=local, max_lag=0)
+    manager.claim()
+    with down(bucket), warnings.catch_warnings(action="ignore"):
+        for step in 1, 2:
+            manager.save_async(step, state(step))
+        with pytest.raises(Unavailable, match="Step 2 has not been uploaded"):
+            getattr(manager, call)()
+    with warnings.catch_warnings(action="error"):
+        manager.close()
+    assert on_disk(bucket) == [1, 2]
+
+
+def test_old_claim_that_the_bucket_has_lost_blocks_nothing(bucket, local):
+    killed_owing(bucket, local, [1], [])
+    killed_owing(bucket, local, [2, 3], [])
+    modfs.remove(f"{bucket}/.modfs-claims/1.json")
+    assert resumed(bucket, local) == (3, 3)
 
 
 def test_process_finishes_its_uploads_before_it_exits(tmp_path, local, run_python):
