@@ -5,17 +5,24 @@ from __future__ import annotations
 import functools
 import threading
 from abc import abstractmethod
-from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from typing import Any, TypeVar
 
-from modfs.abi import FileSystem, WritableFile, WriteOptions
-from modfs.errors import Error
+from modfs.abi import (
+    Capability,
+    FileSystem,
+    RandomAccessFile,
+    WritableFile,
+    WriteOptions,
+    copy_rest,
+)
+from modfs.errors import Changed, Error, NotFound
 from modfs.object_store import publishing
 from modfs.object_store.directories import ObjectStore
-from modfs.object_store.memory import allocate, prefer_huge_pages
-from modfs.object_store.uploading import Transfer, Upload, has_room
+from modfs.object_store.memory import allocate_to_fill, part_pool
+from modfs.object_store.reader import Reader
+from modfs.object_store.uploading import Transfer, Upload
 
 _U = TypeVar("_U", bound=Upload)
 
@@ -101,8 +108,17 @@ class MultipartStore(ObjectStore):
         progress: Callable[[int], None],
     ) -> None:
         is_small = options.size_hint is not None and options.size_hint <= _SMALL_COPY
-        with nullcontext() if is_small else self.__large_copies:
-            super().copy_from(source, source_path, path, options, progress)
+        uri = source.uri(source_path)
+        with (
+            nullcontext() if is_small else self.__large_copies,
+            closing(source.open_read(source_path)) as reader,
+            self.open_write(path, options._replace(size_hint=reader.stat.size)) as writer,
+        ):
+            # Any other source may be much slower when it is read out of order.
+            is_random = isinstance(reader, Reader) or Capability.MEMORY_MAP in source.capabilities
+            if is_random and isinstance(writer, _StreamingWriter):
+                writer.draw_from(reader, progress, uri)
+            copy_rest(reader, writer, progress, uri)
 
     @functools.cached_property
     def __large_copies(self) -> threading.Semaphore:
@@ -122,7 +138,6 @@ class _StreamingWriter(WritableFile):
         self._first = bytearray()
         self._part: memoryview | None = None
         self._filled = 0
-        self._spare: deque[memoryview] = deque(maxlen=1)
         self._failure: BaseException | None = None
         self._everything: memoryview | None = None
         """All that was written, while that is one immutable buffer, as it is for `write_bytes`."""
@@ -142,6 +157,28 @@ class _StreamingWriter(WritableFile):
             self._failure = error
             self.abort()
             raise
+
+    def draw_from(
+        self, reader: RandomAccessFile, progress: Callable[[int], None], uri: str
+    ) -> None:
+        """Begin with all of a large file, each of whose parts is read by the thread that sends it.
+
+        The reader must stay open until this writer has ended.
+        """
+        total = reader.stat.size
+        if self._size or total <= self._part_size(0) or not self._started().is_parallel:
+            return
+        while self._size < total:
+            size = self._part_size(0)
+            fill = functools.partial(_fill, reader, uri, self._size)
+            if self._size + size <= total:
+                self._started().send_filled(size, fill)
+            else:  # The file may have grown, so this part stays open.
+                self._part = allocate_to_fill(size)
+                self._filled = size = total - self._size
+                fill(self._gathered(), threading.Event())
+            self._size += size
+            progress(size)
 
     def tell(self) -> int:
         return self._size
@@ -186,7 +223,6 @@ class _StreamingWriter(WritableFile):
         if transfer is not None:
             transfer.abort()
         self._first, self._part, self._filled = bytearray(), None, 0
-        self._spare.clear()
 
     def _take(self, data: memoryview) -> None:
         is_large = len(data) >= _LARGE_WRITE
@@ -206,23 +242,16 @@ class _StreamingWriter(WritableFile):
 
     def _must_wait(self, size: int) -> bool:
         """Whether other writers hold all the memory, so that a copy would gain nothing."""
-        return not has_room(size) and (self._transfer is None or self._transfer.is_idle)
+        return not part_pool.has_room(size) and (self._transfer is None or self._transfer.is_idle)
 
     def _gather(self, piece: memoryview, size: int) -> None:
         if self._transfer is None:
             self._first += piece
         else:
-            if self._part is None:
-                self._part = self._new_part(size)
+            if self._part is None or len(self._part) != size:
+                self._part = allocate_to_fill(size)
             self._part[self._filled : self._filled + len(piece)] = piece
         self._filled += len(piece)
-
-    def _new_part(self, size: int) -> memoryview:
-        if self._spare and len(spare := self._spare.pop()) == size:
-            return spare
-        part = allocate(size)
-        prefer_huge_pages(part)
-        return part
 
     def _gathered(self) -> memoryview:
         return memoryview(self._first) if self._part is None else self._part[: self._filled]
@@ -230,7 +259,7 @@ class _StreamingWriter(WritableFile):
     def _send_gathered(self) -> None:
         part = self._gathered()
         self._first, self._part, self._filled = bytearray(), None, 0
-        self._started().send_copy(part, functools.partial(self._spare.append, part))
+        self._part = self._started().send_own(part)
 
     def _send_directly(self, data: memoryview) -> memoryview:
         """Send the whole parts in `data`, and return the rest."""
@@ -251,3 +280,15 @@ class _StreamingWriter(WritableFile):
             )
             self._transfer = Transfer(store, key, options, upload)
         return self._transfer
+
+
+def _fill(
+    reader: RandomAccessFile, uri: str, offset: int, part: memoryview, cancelled: threading.Event
+) -> None:
+    try:
+        if isinstance(reader, Reader):
+            reader.fetch(offset, part, cancelled)
+        elif reader.read_into(offset, part) < len(part):
+            raise Changed("the file shrank while it was copied", uri)
+    except NotFound as error:  # From a part's thread, that would mean that the upload is gone.
+        raise Changed("the file was deleted while it was copied", uri) from error

@@ -55,14 +55,19 @@ class Reader(RandomAccessFile):
             if not start <= position < start + len(window):
                 start, window = position, self._next_window(position, wanted - done, streamed)
                 if not window:
-                    rest = buffer[done:wanted]
-                    self._cover(position, rest, self._download.fill(position, rest))
+                    self.fetch(position, buffer[done:wanted])
                     break
                 self._window = (start, window)
             piece = window[position - start : position - start + wanted - done]
             buffer[done : done + len(piece)] = piece
             done += len(piece)
         return wanted
+
+    def fetch(
+        self, offset: int, buffer: memoryview, cancelled: threading.Event | None = None
+    ) -> None:
+        """Fill `buffer`, whose range lies within the object, with requests of its own."""
+        self._cover(offset, buffer, self._download.fill(offset, buffer, cancelled=cancelled))
 
     def close(self) -> None:
         self._window = _NO_WINDOW

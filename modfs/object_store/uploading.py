@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import queue
 import threading
 from abc import ABC, abstractmethod
@@ -24,8 +23,12 @@ from modfs.errors import (
 )
 from modfs.object_store import publishing
 from modfs.object_store.calls import KeyCalls
+from modfs.object_store.memory import allocate_to_fill, part_pool
 from modfs.object_store.publishing import Fingerprint
 from modfs.object_store.retries import Backoff
+
+Fill = Callable[[memoryview, threading.Event], None]
+"""Fills a part, and may give up once the event is set."""
 
 _MOST_PARTS_AT_ONCE = 16
 _ABORT_DEADLINE = 5.0
@@ -106,37 +109,42 @@ class Transfer:
     def is_idle(self) -> bool:
         return not self._senders
 
+    @property
+    def is_parallel(self) -> bool:
+        return self._most > 1
+
     def send_lent(self, parts: list[memoryview]) -> None:
         """Send memory that is the caller's, and return when it is not needed any more."""
-        numbers = [self._start(partial(self._put, part), lambda: None) for part in parts]
+        numbers = [self._start(partial(self._put, part)) for part in parts]
         while any(number in self._senders for number in numbers):
             self._wait_for_one()
 
-    def send_copy(self, part: memoryview, done: Callable[[], None]) -> None:
-        """Send memory that is ours in the background, if the process can spare that much."""
-        size = len(part)
+    def send_own(self, part: memoryview) -> memoryview:
+        """Send a part in the background if the process can spare that much. Return a free one."""
+        spare = self._borrow(len(part))
+        if spare is None:
+            self.send_lent([part])
+            return part
+        self._start(partial(self._put, part), borrowed=part)
+        return spare
 
-        def release() -> None:
-            done()
-            _allowance.give_back(size)
-
-        while len(self._senders) >= self._most:
-            self._wait_for_one()
-        while not _allowance.take(size):
-            if self.is_idle:
-                self.send_lent([part])
-                return done()
-            self._wait_for_one()
-        self._start(partial(self._put, part), release)
-        return None
+    def send_filled(self, size: int, fill: Fill) -> None:
+        """Have a part's own thread fetch its bytes, and then send them."""
+        part = self._borrow(size)
+        if part is None:
+            fill(part := allocate_to_fill(size), self._cancelled)
+            self.send_lent([part])
+        else:
+            self._start(partial(self._put, part), part, partial(fill, part, self._cancelled))
 
     def have_made(self, attempt: Callable[[int], Any]) -> None:
         """Have the server make the next part in the background. `attempt` is given its number."""
-        self._start(attempt, lambda: None)
+        self._start(attempt)
 
     def finish(self) -> None:
         while self._senders:
             self._wait_for_one()
+        part_pool.trim()
         was_told = False
 
         def attempt(options: WriteOptions) -> None:
@@ -158,6 +166,7 @@ class Transfer:
                 sender.join()  # Or its part could land after the others were discarded.
         self._senders.clear()
         self._failures.clear()
+        part_pool.trim()
         try:
             self._store.retrier.backoff(self._uri).repeat(self._upload.abort, _ABORT_DEADLINE)
         except NotFound:
@@ -165,19 +174,45 @@ class Transfer:
         except Error as error:
             _log.info("the parts of %s stay until a sweep: %s", self._uri, error.message)
 
-    def _start(self, attempt: Callable[[int], Any], done: Callable[[], None]) -> int:
+    def _borrow(self, size: int) -> memoryview | None:
+        """Wait for a part's turn and its memory. None means that other uploads hold it all."""
+        while len(self._senders) >= self._most:
+            self._wait_for_one()
+        while (part := part_pool.take(size)) is None and self._senders:
+            self._wait_for_one()
+        return part
+
+    def _start(
+        self,
+        attempt: Callable[[int], Any],
+        borrowed: memoryview | None = None,
+        prepare: Callable[[], None] = lambda: None,
+    ) -> int:
         while len(self._senders) >= self._most:
             self._wait_for_one()
         number = self.count
+
+        def send() -> None:
+            try:
+                if not self._cancelled.is_set():
+                    prepare()  # Its failures are not this store's, so they are not retried.
+                    backoff = Backoff(self._store.retrier, self._uri, self._cancelled)
+                    self._receipts[number] = backoff.repeat(lambda: attempt(number))
+            except BaseException as error:
+                self._failures.append(error)
+                self._cancelled.set()
+            finally:
+                if borrowed is not None:
+                    part_pool.give_back(borrowed)
+                self._ended.put(number)
+
         self._receipts.append(None)
-        sender = threading.Thread(
-            target=self._send, args=(number, attempt, done), name="modfs-upload", daemon=True
-        )
+        sender = threading.Thread(target=send, name="modfs-upload", daemon=True)
         self._senders[number] = sender
         try:
             sender.start()
         except RuntimeError:  # The interpreter is exiting, or has no more threads.
-            self._send(number, attempt, done)
+            send()
         return number
 
     def _put(self, part: memoryview, number: int) -> Any:
@@ -185,18 +220,6 @@ class Transfer:
         if not publishing.keeps_write_ids(self._store):
             self._sent[number] = Fingerprint.of(part)
         return receipt
-
-    def _send(self, number: int, attempt: Callable[[int], Any], done: Callable[[], None]) -> None:
-        try:
-            if not self._cancelled.is_set():
-                backoff = Backoff(self._store.retrier, self._uri, self._cancelled)
-                self._receipts[number] = backoff.repeat(lambda: attempt(number))
-        except BaseException as error:
-            self._failures.append(error)
-            self._cancelled.set()
-        finally:
-            done()
-            self._ended.put(number)
 
     def _wait_for_one(self) -> None:
         sender = self._senders.pop(self._ended.get())
@@ -241,36 +264,3 @@ class Transfer:
         return Unavailable(
             "the upload expired or was discarded on the server: write the file again", self._uri
         )
-
-
-class _Allowance:
-    """The memory that the parts of all uploads may hold while they are sent in the background."""
-
-    _BYTES = 80 * 1024 * 1024
-    _FEWEST_PARTS = 4  # Or the large parts of a huge file would go one by one.
-
-    def __init__(self) -> None:
-        self.renew()
-
-    def renew(self) -> None:
-        self._lock = threading.Lock()
-        self._used = 0
-
-    def has_room(self, size: int) -> bool:
-        return self._used + size <= max(self._BYTES, self._FEWEST_PARTS * size)
-
-    def take(self, size: int) -> bool:
-        with self._lock:
-            granted = self.has_room(size)
-            if granted:
-                self._used += size
-            return granted
-
-    def give_back(self, size: int) -> None:
-        with self._lock:
-            self._used -= size
-
-
-_allowance = _Allowance()
-has_room = _allowance.has_room
-os.register_at_fork(after_in_child=_allowance.renew)

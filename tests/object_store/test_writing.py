@@ -7,9 +7,12 @@ import threading
 
 import pytest
 
+import modfs
 from modfs.abi import WriteMode, WriteOptions
 from modfs.errors import AlreadyExists, Changed, DataLoss, NotFound, PermissionDenied, Unavailable
-from modfs.object_store import MultipartStore, StoreOptions, multipart, publish, uploading
+from modfs.files.location import locate
+from modfs.object_store import MultipartStore, StoreOptions, multipart, publish
+from modfs.object_store.memory import PartPool, part_pool
 from tests.object_store.stores import MIB, FiveCalls, NineCalls, WithIds, lost
 
 REPLACE, CREATE = WriteOptions(WriteMode.REPLACE), WriteOptions(WriteMode.CREATE)
@@ -33,7 +36,7 @@ def content(store):
 @pytest.fixture(autouse=True)
 def _all_memory_is_given_back():
     yield
-    assert uploading._allowance._used == 0
+    assert (part_pool.lent, part_pool.spares) == (0, [])
 
 
 @pytest.mark.parametrize("direct", [False, True])
@@ -85,7 +88,7 @@ def test_an_upload_that_is_in_order_gets_one_part_after_another():
 
 
 def test_a_fast_writer_waits_for_a_slow_store(monkeypatch):
-    monkeypatch.setattr(uploading._Allowance, "_BYTES", 6000)
+    monkeypatch.setattr(PartPool, "BYTES", 6000)
     store, release = NineCalls(options=StoreOptions(concurrency=32)), threading.Event()
     store.before["part"] += [release.wait] * 100
     writer = threading.Thread(target=write, args=(store, bytes(50_000), REPLACE, 500))
@@ -99,8 +102,8 @@ def test_a_fast_writer_waits_for_a_slow_store(monkeypatch):
 
 
 def test_a_writer_goes_on_when_others_hold_all_the_memory(monkeypatch):
-    monkeypatch.setattr(uploading._Allowance, "_BYTES", 0)
-    monkeypatch.setattr(uploading._Allowance, "_FEWEST_PARTS", 0)
+    monkeypatch.setattr(PartPool, "BYTES", 0)
+    monkeypatch.setattr(PartPool, "FEWEST_PARTS", 0)
     for step in 300, None:
         write(store := NineCalls(), LARGE, step=step)
         assert content(store) == LARGE
@@ -220,6 +223,85 @@ def test_a_store_that_is_gone_says_so_itself():
     store.before["list"].append(NotFound("no such bucket"))
     with pytest.raises(NotFound, match="no such bucket"):
         write(store, LARGE)
+
+
+def copy(source, store, progress=lambda count: None):
+    """From a store's file `a`, or from a local path."""
+    origin = (source, "/a") if isinstance(source, FiveCalls) else (locate(source).fs, str(source))
+    store.copy_from(*origin, "/a", REPLACE, progress)
+
+
+@pytest.fixture
+def local(tmp_path):
+    modfs.write_bytes(path := tmp_path / "a", LARGE * 3)
+    return path
+
+
+@pytest.fixture
+def remote():
+    (source := FiveCalls()).store("a", LARGE * 3)
+    return source
+
+
+class TestACopy:
+    @pytest.mark.parametrize("memory", [0, 1 << 20])
+    @pytest.mark.parametrize("in_order", [False, True])
+    @pytest.mark.parametrize("size", [0, 1000, 1001, 2000, 7777])
+    def test_has_every_byte_and_reports_each_once(self, local, size, in_order, memory, monkeypatch):
+        monkeypatch.setattr(PartPool, "BYTES", memory)
+        monkeypatch.setattr(PartPool, "FEWEST_PARTS", 0)
+        store, counts = NineCalls(), []
+        store.in_order = in_order
+        local.write_bytes(data := os.urandom(size))
+        copy(local, store, counts.append)
+        assert (content(store), sum(counts), store.uploads) == (data, size, set())
+        assert store.calls["part"] == (-(-size // 1000) if size > 1000 else 0)
+
+    def test_reads_its_parts_side_by_side_and_once_each(self, remote):
+        store = NineCalls()
+        remote.before["read"] += [threading.Barrier(4, timeout=5).wait] * 4
+        store.after["part"].append(lost())
+        copy(remote, store)
+        assert (content(store), remote.calls["read"]) == (LARGE * 3, 11)
+
+    def test_takes_what_its_source_gains(self, local):
+        def grow():
+            with local.open("ab") as file:
+                file.write(LARGE)
+
+        (store := NineCalls()).before["start"].append(grow)
+        copy(local, store)
+        assert content(store) == LARGE * 4
+
+    @pytest.mark.parametrize("size", [0, 5000, 10_499])
+    def test_of_a_source_that_shrinks_publishes_nothing(self, local, size):
+        (store := NineCalls()).before["start"].append(lambda: os.truncate(local, size))
+        with pytest.raises(Changed, match="shrank"):
+            copy(local, store)
+        assert (store.objects, store.uploads) == ({}, set())
+
+    @pytest.mark.parametrize("failure", [Changed("replaced"), NotFound("deleted")])
+    def test_of_a_source_that_goes_is_changed(self, remote, failure):
+        remote.before["read"] += [None, failure]
+        with pytest.raises(Changed):
+            copy(remote, store := NineCalls())
+        assert (store.objects, store.uploads) == ({}, set())
+
+    def test_of_a_damaged_source_publishes_nothing(self, remote):
+        data, *rest = remote.objects["a"]
+        remote.objects["a"] = data[::-1], *rest
+        with pytest.raises(DataLoss):
+            copy(remote, store := NineCalls())
+        assert (store.objects, store.uploads) == ({}, set())
+
+    def test_that_is_cancelled_stops_retrying_its_source(self):
+        source = FiveCalls(options=StoreOptions(retry_delay=3600, retry_deadline=3600))
+        source.store("a", LARGE)
+        source.before["read"].append(lambda: (is_failing.set(), fail()))
+        is_failing = threading.Event()
+        with pytest.raises(ZeroDivisionError):
+            copy(source, store := NineCalls(), lambda count: is_failing.wait(5) / 0)
+        assert (store.objects, store.uploads) == ({}, set())
 
 
 def beaten(store, call, data):
