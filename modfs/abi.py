@@ -263,7 +263,8 @@ def copy_rest(
     Raises:
         Changed: The source ended before the size that it had on opening.
     """
-    buffer = memoryview(bytearray(COPY_BUFFER_SIZE))
+    # Clearing all of it would cost a small file more than its copy. Its size may be wrong.
+    buffer = memoryview(bytearray(min(max(reader.stat.size + 1, 4096), COPY_BUFFER_SIZE)))
     offset, count = writer.tell(), len(buffer)
     while count == len(buffer):
         count = reader.read_into(offset, buffer)

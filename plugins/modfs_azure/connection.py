@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import os
 import re
-import ssl
 from dataclasses import replace
 from typing import Any
 
-import certifi
 import requests
 from azure import identity
 from azure.core.credentials import AzureNamedKeyCredential, AzureSasCredential
 from azure.storage.blob import ContainerClient
 
 from modfs.errors import InvalidArgument
+from modfs.object_store import network
 from modfs_azure.options import Options
 
 _ACCOUNT = r"[a-z0-9-]+"
@@ -118,24 +117,17 @@ def _client(container: str, cloud: str, options: Options) -> ContainerClient:
     # Read once: it costs a fifth of a small request, and ~/.netrc would replace the signature.
     found = session.merge_environment_settings(client.url, {}, None, None, None)
     session.proxies, session.trust_env = dict(found["proxies"]), False
-    bundle = found["verify"] if isinstance(found["verify"], str) else certifi.where()
-    session.mount(f"{client.scheme}://", _Adapter(bundle, client.scheme, options.concurrency))
+    session.mount(f"{client.scheme}://", _Adapter(client.scheme, options.concurrency))
     return client
 
 
 class _Adapter(requests.adapters.HTTPAdapter):
     """Parses the CA bundle once, where `requests` would for each connection."""
 
-    def __init__(self, bundle: str, scheme: str, concurrency: int) -> None:
+    def __init__(self, scheme: str, concurrency: int) -> None:
         # Each transfer may split into ranges, and idle slots cost nothing.
         super().__init__(pool_maxsize=max(concurrency * 8, 64))
-        self._tls: Any = {}
-        if scheme == "https":
-            place: Any = {"capath" if os.path.isdir(bundle) else "cafile": bundle}
-            try:
-                self._tls["ssl_context"] = ssl.create_default_context(**place)
-            except OSError as error:
-                raise InvalidArgument(f"the CA bundle {bundle} cannot be used: {error}") from None
+        self._tls: Any = {"ssl_context": network.tls_context()} if scheme == "https" else {}
 
     def build_connection_pool_key_attributes(self, *arguments: Any) -> Any:
         return super().build_connection_pool_key_attributes(*arguments)[0], self._tls

@@ -24,10 +24,12 @@ from modfs.errors import InvalidArgument, PermissionDenied, Unavailable
 from modfs.object_store import Transient
 from modfs_s3 import failures
 from modfs_s3.options import Options
+from modfs_s3.routes import Routes
 
 _BUCKET = re.compile(r"[\w.-]{1,255}", re.ASCII)
 _AMAZON = re.compile(r"https?://s3(-fips)?(\.dualstack)?([.-][a-z-]+-\d)?\.amazonaws\.com(\.cn)?")
 _TOLD_IN_THE_BODY = re.compile("List|Copy|(Create|Complete)Multipart")
+_WEB_PAGE = re.compile(rb"(?i)\W*<(!doctype html|html|head|body)\b")
 _LARGE_BODY = 256 * 1024
 
 _is_ours = ContextVar("is_ours", default=False)
@@ -55,8 +57,10 @@ class Client:
         if options.requester_pays:
             self.extra_args["RequestPayer"] = "requester"
         self._renewal = threading.Lock()
-        self._boto, self._credentials = self._connect()
+        self._boto, self._credentials, self._routes = self._connect()
         self.endpoint = re.sub("//[^/]*@", "//", self._boto.meta.endpoint_url).rstrip("/")
+        if urlsplit(self.endpoint).path == f"/{bucket}":  # Each key would gain that as a prefix.
+            raise InvalidArgument(f"the endpoint ends in the bucket's name: leave out /{bucket}")
         self.is_amazon = _AMAZON.fullmatch(self.endpoint) is not None
         self.service = "amazon" if self.is_amazon else self.endpoint
         self.checks_crc32c = True if self.is_amazon else None
@@ -66,6 +70,7 @@ class Client:
 
     def close(self) -> None:
         self._boto.close()
+        self._routes.close()
 
     def identity(self, key: str) -> Hashable:
         return "s3", self.service, self.bucket, key
@@ -83,11 +88,12 @@ class Client:
                 raise Transient("the credentials expired, and there are new ones") from error
             raise
 
-    def _connect(self) -> tuple[Any, Any]:
+    def _connect(self) -> tuple[Any, Any, Routes]:
         options = self.options
         with _privately():
             session = botocore.session.Session(profile=options.profile)
             session.register_component("data_loader", _loader())
+            routes = Routes(session, options)
             if options.access_key_id:
                 keys = options.access_key_id, options.secret_access_key, options.session_token
                 session.set_credentials(*keys)
@@ -100,9 +106,6 @@ class Client:
                 region_name=options.region or os.environ.get("AWS_REGION") or None,
                 signature_version=botocore.UNSIGNED if options.anonymous else None,
                 retries={"mode": "standard", "total_max_attempts": 1},
-                connect_timeout=options.timeout,
-                read_timeout=options.timeout,
-                max_pool_connections=8 * options.concurrency,  # Several files, each in parts.
                 request_checksum_calculation="when_required",
                 response_checksum_validation="when_required",
                 s3=s3,
@@ -114,16 +117,17 @@ class Client:
                 raise InvalidArgument(str(error)) from None
         client.meta.events.register("before-sign.s3", self._amend_request)
         client.meta.events.register_first("needs-retry.s3", _refuse_redirect)
+        client.meta.events.register_first("needs-retry.s3", _refuse_web_page)
         client.meta.events.register("after-call.s3", self._note_reply)
-        return client, credentials
+        return client, credentials, routes
 
     def _renew(self, failed: Any) -> bool:
         """Look for credentials again, as another program may keep a file of them fresh."""
         with self._renewal:
             if self._boto is failed and self._credentials is not None:
-                client, found = self._connect()
+                client, found, routes = self._connect()
                 if _current(found) != _current(self._credentials):
-                    self._boto, self._credentials = client, found
+                    self._boto, self._credentials, self._routes = client, found, routes
             return self._boto is not failed
 
     def _amend_request(self, request: Any, operation_name: str, **_: Any) -> None:
@@ -160,6 +164,20 @@ def _refuse_redirect(response: Any, **_: Any) -> None:
             raise Unavailable(
                 f"the endpoint redirects to {place.scheme}://{place.hostname}; name that"
             )
+
+
+def _refuse_web_page(response: Any, operation: Any, **_: Any) -> None:
+    """A console or a login portal says 200 to anything, and a write could pass for done."""
+    reply = response and response[0]
+    if not reply or reply.raw.status >= 300:
+        return
+    if operation.name in ("GetObject", "HeadObject"):  # The object itself may be a page.
+        is_page = "text/html" in reply.headers.get("Content-Type", "")
+        is_page &= "ETag" not in reply.headers
+    else:
+        is_page = _WEB_PAGE.match(reply.content) is not None
+    if is_page:
+        raise Unavailable(f"the server answers with a web page; {failures.NOT_S3}")
 
 
 def md5_of(data: bytes | memoryview) -> str:

@@ -16,6 +16,7 @@ from modfs import errors
 from modfs.object_store import Transient
 
 EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
+NOT_S3 = "check that the endpoint is an S3 service"
 _RAISED = boto.BotoCoreError, boto.ClientError, ResponseParserError, urllib3.exceptions.HTTPError
 _SHORTEST_SECRET = 8  # A test server's "test" or "minio" is also an ordinary word.
 
@@ -57,7 +58,7 @@ _ADVICE = {
     "AuthorizationHeaderMalformed": "check the option region and the key's id",
     "InvalidObjectState": "restore the object from its archive first",
     "407": "check the proxy's user and password",
-    "404": "check that the endpoint is an S3 service",
+    "404": NOT_S3,
 }
 # The first that fits counts.
 _BY_CLASS: list[tuple[_Make, tuple[type[Exception], ...]]] = [
@@ -97,9 +98,16 @@ def _translate(error: Any, text: str) -> errors.Error:
         code, status = _code(error), error.response["ResponseMetadata"]["HTTPStatusCode"]
         if (status, error.operation_name) == (404, "HeadObject"):
             return errors.NotFound("no such file")
+        if (code, error.operation_name) == ("NoSuchKey", "ListObjectsV2"):
+            return errors.InvalidArgument(
+                "the server took a listing for a read; leave the bucket's name out of the endpoint"
+            )
         otherwise: _Make = Transient if status >= 500 else errors.InvalidArgument
         make = _BY_CODE.get(code) or _BY_STATUS.get(status, otherwise)
-        return make(f"{text.rstrip('.')}; {_ADVICE[code]}" if code in _ADVICE else text)
+        kind = error.response["ResponseMetadata"].get("HTTPHeaders", {}).get("content-type", "")
+        is_page = code in ("", str(status)) and status < 500 and "text/html" in kind
+        advice = _ADVICE.get(code, f"that came as a web page, so {NOT_S3}" if is_page else None)
+        return make(f"{text.rstrip('.')}; {advice}" if advice else text)
     if isinstance(error, boto.SSLError) and _is_lasting(error.kwargs["error"].args[0]):
         return errors.Unavailable(f"{text}; check the endpoint, and the file in AWS_CA_BUNDLE")
     return next(make for make, kinds in _BY_CLASS if isinstance(error, kinds))(text)

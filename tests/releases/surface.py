@@ -38,6 +38,7 @@ PUBLIC_MODULES = [
     "modfs.native",
     "modfs.object_store",
     "modfs.object_store.crc32c",
+    "modfs.object_store.network",
     "modfs.runtime",
     "modfs.runtime.extend",
     "modfs.threads",

@@ -13,7 +13,7 @@ from modfs.files.copying import shards
 from modfs.files.copying.checkpoints import Checkpoints
 from modfs.files.copying.comparing import are_equal, keeps_crc, looks_current
 from modfs.files.copying.listings import Destination, Tree
-from modfs.files.copying.one import copy_file, is_same, write_options
+from modfs.files.copying.one import copy_file, is_same, is_upload, write_options
 from modfs.files.copying.order import INDEX_NAME, mark_name
 from modfs.files.copying.shards import Expected
 from modfs.files.progress import Meter, Progress
@@ -150,6 +150,8 @@ class Carrier:
 
     def _is_shared(self, name: str) -> bool:
         if self._call.syncing or not self._target.stat or self.link(name):
+            return False
+        if not self._call.moving and is_upload(self._tree.root, self._target.root):
             return False
         if is_same(*self._tree.files[name], self._target.root.child(name)):
             self.shared.add(name)

@@ -12,6 +12,7 @@ from modfs.files.content import prepare_write
 from modfs.files.copying.order import is_ours, is_weights
 from modfs.files.location import Location, locate
 from modfs.files.progress import Meter, Progress
+from modfs.files.tuning import is_remote
 from modfs.uri import URILike
 
 
@@ -43,7 +44,7 @@ def copy(
     """
     source, target = locate(src), locate(dst)
     stat = stat_file(source)
-    if not is_same(source, stat, target):
+    if is_upload(source, target) or not is_same(source, stat, target):
         prepare_write(target, Capability.WRITE, parents, durable)
         with Meter(progress, stat.size) as meter:
             copy_file(source, target, stat.size, durable, meter.advance, guarded_link(target))
@@ -93,6 +94,15 @@ def is_same(source: Location, stat: FileStat, target: Location) -> bool:
         return False
     other = target.stat_if_any()
     return other is not None and other.identity == stat.identity
+
+
+def is_upload(source: Location, target: Location) -> bool:
+    """Whether a copy goes from this machine to a bucket, and so need not ask `is_same`.
+
+    That would cost two round trips, and at worst the file is replaced by its own bytes.
+    """
+    bucket = Capability.IMPLICIT_DIRECTORIES | Capability.ATOMIC_REPLACE
+    return not is_remote(source) and is_remote(target) and bucket in target.fs.capabilities
 
 
 def check_unchanged(source: Location, before: FileStat) -> None:

@@ -7,8 +7,8 @@ import re
 from modfs.errors import Changed
 from modfs.object_store import Transient, crc32c
 from modfs_gcs.client.api import Bucket, object_path
+from modfs_gcs.client.network import PIECE_SIZE
 from modfs_gcs.client.objects import Object
-from modfs_gcs.client.transport import PIECE_SIZE
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 _CRC = re.compile(r"crc32c=([\w+/=]+)")

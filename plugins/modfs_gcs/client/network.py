@@ -5,23 +5,27 @@ from __future__ import annotations
 # The first connection would import this. A child forked during another thread's import of a
 # module waits for ever for that module's lock.
 import encodings.idna  # noqa: F401
+import http.client
+import io
 import logging
 import re
 import ssl
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
-from urllib.parse import unquote
 
 import urllib3
 
-from modfs.errors import Error, PermissionDenied, Unavailable
-from modfs.object_store import Transient
-from modfs_gcs.client import tls
-from modfs_gcs.client.proxies import proxy_for
+from modfs.errors import Error, InvalidArgument, PermissionDenied, Unavailable
+from modfs.object_store import Transient, network
 from modfs_gcs.options import Options
 
 _E = TypeVar("_E", bound=BaseException)
+Body = Sequence[bytes | memoryview]
+Reply = urllib3.BaseHTTPResponse
 
+PIECE_SIZE = 1024 * 1024
+"""What one socket call moves. The timeout is for each call, so it does not limit a transfer."""
+_SMALL_BODY = 64 * 1024
 PROXY_LOGIN = "put the right user:password in the proxy's URL"
 _ORIGIN = re.compile(r"[^/]*//[^/?#]*")
 _UPLOAD_ID = re.compile(r"(upload_id=)[^&\s\"']+")
@@ -39,21 +43,74 @@ _HOST_FORBIDDEN = re.compile(r"Tunnel connection failed: 40[35]|Connection not a
 
 
 class Route:
-    """The pooled connections to one origin."""
+    """The pooled connections to one origin. They are closed once nothing refers to it."""
 
     def __init__(self, origin: str, options: Options, shows_certificate: bool = False) -> None:
-        proxy = proxy_for(origin)
-        self.peer = describe(origin, proxy)
-        settings: dict[str, Any] = {
-            # Each transfer may split into ranges, and idle slots cost nothing.
-            "maxsize": max(options.concurrency * 8, 64),
-            "timeout": urllib3.Timeout(connect=options.timeout, read=options.timeout),
-            "retries": False,
-        }
+        proxy, settings = network.proxy_for(origin), {}
         if origin.lower().startswith("https:"):
-            make = tls.context_with_certificate if shows_certificate else tls.shared_context
+            make = _context_with_certificate if shows_certificate else network.tls_context
             settings["ssl_context"] = make()
-        self.pool = _through(proxy, settings) if proxy else urllib3.PoolManager(**settings)
+        self.peer = describe(origin, proxy)
+        self._origin = origin
+        self._is_direct = proxy is None
+        self._manager = network.pool_manager(proxy, options, **settings)
+        self._pool: urllib3.HTTPConnectionPool | None = None
+
+    def request(
+        self, method: str, url: str, headers: dict[str, str], body: Body, stream: bool
+    ) -> Reply:
+        """Make one attempt. With `stream`, the reply's body is left unread."""
+        is_small = sum(map(len, body)) <= _SMALL_BODY
+        if self._pool and is_small and not stream:
+            target = "/" + url[len(self._origin) :].removeprefix("/")
+            if reply := _exchange(self._pool, method, target, headers, b"".join(body) or None):
+                return reply
+        reply = self._manager.urlopen(
+            method,
+            url,
+            redirect=False,
+            headers=headers,
+            # A copy costs less than further packets.
+            body=(b"".join(body) or None) if is_small else _pieces(body),
+            preload_content=not stream,
+            decode_content=not stream,
+        )
+        if self._is_direct and not self._pool:
+            self._pool = self._manager.connection_from_url(self._origin)
+        return reply
+
+
+def _exchange(
+    pool: urllib3.HTTPConnectionPool,
+    method: str,
+    target: str,
+    headers: dict[str, str],
+    body: bytes | None,
+) -> Reply | None:
+    """Use an open connection, if one is idle, without urllib3's layers. They double the cost."""
+    connection: Any = pool._get_conn()
+    try:
+        if connection.sock is None:
+            return None
+        http.client.HTTPConnection.request(connection, method, target, body, headers)
+        reply = http.client.HTTPConnection.getresponse(connection)
+        data = reply.read()
+    except BaseException as error:
+        connection.close()
+        if isinstance(error, OSError | http.client.HTTPException):
+            raise urllib3.exceptions.ProtocolError("the exchange failed") from error
+        raise
+    finally:
+        pool._put_conn(connection)
+    is_plain = data and "Content-Encoding" not in reply.headers
+    fields = urllib3.HTTPHeaderDict(reply.getheaders())
+    return urllib3.HTTPResponse(data if is_plain else io.BytesIO(data), fields, reply.status)
+
+
+def _pieces(body: Body) -> Iterator[bytes | memoryview]:
+    for part in body:
+        for start in range(0, len(part), PIECE_SIZE):
+            yield part[start : start + PIECE_SIZE]
 
 
 def origin_of(url: str) -> str:
@@ -109,18 +166,20 @@ def hide_upload_id(text: str) -> str:
     return _UPLOAD_ID.sub(r"\1<hidden>", text)
 
 
-def _through(proxy: urllib3.util.Url, settings: dict[str, Any]) -> urllib3.PoolManager:
-    address = proxy._replace(auth=None).url
-    if proxy.scheme in ("http", "https"):
-        login = urllib3.make_headers(proxy_basic_auth=unquote(proxy.auth) if proxy.auth else None)
-        context = tls.shared_context() if proxy.scheme == "https" else None
-        return urllib3.ProxyManager(
-            address, proxy_headers=login, proxy_ssl_context=context, **settings
-        )
-    from urllib3.contrib.socks import SOCKSProxyManager
+def _context_with_certificate() -> ssl.SSLContext:
+    """Return a context that shows the certificate which Google's libraries find here today."""
+    from google.auth.exceptions import GoogleAuthError
+    from google.auth.transport import mtls
 
-    user, _, password = map(unquote, (proxy.auth or "").partition(":"))
-    return SOCKSProxyManager(address, user or None, password or None, **settings)
+    context = network.tls_context(shared=False)
+    try:
+        mtls.load_default_client_cert(context)
+    except GoogleAuthError as error:
+        raise InvalidArgument(
+            f"the client certificate cannot be loaded ({error}): mend it, "
+            "or set GOOGLE_API_USE_CLIENT_CERTIFICATE=false"
+        ) from error
+    return context
 
 
 def _hide_in_record(record: logging.LogRecord) -> bool:

@@ -16,10 +16,8 @@ from google.auth import exceptions
 from google.auth.transport.requests import Request
 
 from modfs.errors import Error, PermissionDenied
-from modfs.object_store import Retrier, Transient
-from modfs_gcs.client import tls
+from modfs.object_store import Retrier, Transient, network
 from modfs_gcs.client.network import PROXY_LOGIN, describe, diagnose, find_cause, origin_of
-from modfs_gcs.client.proxies import proxy_for
 from modfs_gcs.client.refusals import SIGN_IN, asked_pause, may_pass
 
 # Between attempts to replace a token that still serves.
@@ -130,13 +128,13 @@ class _Request(Request):
         origin, timeout = origin_of(url), min(timeout or self._timeout, self._timeout)
         # A proxy would answer for its own machine.
         self._is_metadata = "metadata-flavor" in map(str.lower, headers or ())
-        proxy = None if self._is_metadata else proxy_for(url)
+        proxy = None if self._is_metadata else network.proxy_for(url)
         self.peer, self.status = describe(origin, proxy), None
         if proxy:
             keywords.setdefault("proxies", {"all": proxy.url})
         if url.startswith("https:") and not self._is_metadata:
-            tls.shared_context()  # It says what is wrong with a bundle.
-            keywords.setdefault("verify", tls.bundle())
+            network.tls_context()  # It says what is wrong with a bundle.
+            keywords.setdefault("verify", network.ca_bundle())
         try:
             reply = super().__call__(url, method, body, headers, timeout, **keywords)  # type: ignore[no-untyped-call]
         except exceptions.TransportError as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import http.client
 import json
 import threading
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 from urllib.parse import urljoin
@@ -15,15 +15,9 @@ import urllib3
 from modfs.errors import Error, PermissionDenied, Unavailable
 from modfs.object_store import Retrier, Transient
 from modfs_gcs.client.credentials import find_account
-from modfs_gcs.client.network import Route, diagnose, origin_of
+from modfs_gcs.client.network import Body, Reply, Route, diagnose, origin_of
 from modfs_gcs.client.refusals import Refusal
 from modfs_gcs.options import Options
-
-Body = Sequence[bytes | memoryview]
-Reply = urllib3.BaseHTTPResponse
-
-PIECE_SIZE = 1024 * 1024
-"""What one socket call moves. The timeout is for each call, so it does not limit a transfer."""
 
 _MOST_REDIRECTS = 5
 
@@ -44,8 +38,8 @@ class Transport:
         self._route(self._origin)  # Whatever is wrong with the environment is said at once.
 
     def close(self) -> None:
-        for route in list(self._routes.values()):
-            route.pool.clear()
+        with self._lock:
+            self._routes = {}
 
     def send(
         self,
@@ -78,15 +72,7 @@ class Transport:
                 self._reconnect(edition)
             route = self._route(origin_of(url))
             try:
-                reply = route.pool.urlopen(
-                    method,
-                    url,
-                    redirect=False,
-                    headers=fields,
-                    body=_pieces(body) if body else None,
-                    preload_content=not stream,
-                    decode_content=not stream,
-                )
+                reply = route.request(method, url, fields, body, stream)
                 self.retrier.has_answered = True
                 status = reply.status
                 # An upload's 308 says how much has arrived, and names no other place.
@@ -199,12 +185,3 @@ def _follow(method: str, url: str, redirect: Refusal, count: int, uri: str) -> s
 def _body(reply: Reply) -> http.client.HTTPResponse:
     """Return the stream below urllib3, whose own `readinto` reads into `bytes` and copies."""
     return cast(http.client.HTTPResponse, cast(urllib3.HTTPResponse, reply)._fp)
-
-
-def _pieces(body: Body) -> Iterator[bytes | memoryview]:
-    if sum(map(len, body)) <= 64 * 1024:
-        yield b"".join(body)  # A copy costs less than further packets.
-        return
-    for part in body:
-        for start in range(0, len(part), PIECE_SIZE):
-            yield part[start : start + PIECE_SIZE]

@@ -8,8 +8,9 @@ from typing import Any
 from modfs.errors import Changed, DataLoss, Internal, NotFound
 from modfs.object_store import Transient, Upload, crc32c
 from modfs_gcs.client.api import JSON_HEADERS, Bucket
+from modfs_gcs.client.network import Reply
 from modfs_gcs.client.objects import Draft, Object
-from modfs_gcs.client.transport import Reply, parse_json
+from modfs_gcs.client.transport import parse_json
 
 QUANTUM = 256 * 1024
 """Every chunk but the last is a multiple of this."""

@@ -1,5 +1,6 @@
 """Where a request goes, and as whom. Microsoft's hosts are played by a proxy on loopback."""
 
+import os
 import pickle
 import ssl
 
@@ -308,6 +309,7 @@ def test_missing_bundle_is_named(name, monkeypatch, tmp_path):
 
 
 def test_bundle_is_parsed_once_for_all_connections(front, mock, name, monkeypatch):
+    os.utime(os.environ["REQUESTS_CA_BUNDLE"])  # Or another test has had it parsed.
     loads, load = [], ssl.SSLContext.load_verify_locations
     monkeypatch.setattr(
         ssl.SSLContext, "load_verify_locations", lambda *a, **k: loads.append(load(*a, **k))

@@ -5,6 +5,7 @@ import logging
 import os
 import pickle
 import re
+import ssl
 import sys
 import traceback
 from datetime import UTC, datetime, timedelta
@@ -15,9 +16,10 @@ import modfs
 from modfs import Capability, errors
 from modfs.files.location import locate
 from modfs_s3.options import Options
-from tests.network.proxies import HttpProxy
+from tests.network.loopback import Forwarder
+from tests.network.proxies import HttpProxy, SocksProxy
 from tests.network.tls import Authority, TlsFront
-from tests.plugins.s3.buckets import FINISH, LARGE, PART, PUT, SMALL, START, refuses
+from tests.plugins.s3.buckets import FINISH, LARGE, PART, PUT, SMALL, START, amends, refuses
 from tests.servers.faults import fails, stalls
 from tests.servers.relay import Reply
 
@@ -180,6 +182,106 @@ def test_amazon_is_reached_through_a_proxy_over_tls(make_bucket, relay, monkeypa
     [request] = relay.requests
     assert (request.header("If-None-Match"), request.header("Content-MD5")) == ("*", None)
     assert (set(proxy.targets), bucket.content("file")) == ({f"{host}:443"}, SMALL)
+
+
+@pytest.fixture(scope="module")
+def authority(tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("authority"))
+
+
+@pytest.mark.parametrize("kind", [HttpProxy, SocksProxy])
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_all_proxy_and_ssl_cert_file_count(
+    make_bucket, relay, authority, kind, scheme, monkeypatch
+):
+    with (
+        TlsFront(relay.url, authority, ["store"]) as front,
+        kind(front.url if scheme == "https" else relay.url, "m@e:word") as proxy,
+    ):
+        monkeypatch.setenv("ALL_PROXY", proxy.url.replace("//", "//m%40e:word@"))
+        monkeypatch.setenv("SSL_CERT_FILE", authority.bundle)
+        bucket = make_bucket(endpoint=f"{scheme}://store", retry_deadline=0)
+        bucket.write("file", data := LARGE[:300_000])
+        assert modfs.read_bytes(bucket / "file") == data
+
+
+def test_a_roles_keys_come_the_same_way(make_bucket, relay, profiles, authority, monkeypatch):
+    profiles.write_text(
+        f"[default]\nrole_arn = arn:aws:iam::123456789012:role/r\nsource_profile = base\n"
+        f"region = us-east-1\n[profile base]\n{keys_named('base')}"
+    )
+    relay.on("^POST /$", lambda *_: Reply(403, b"<ErrorResponse/>"))
+    with TlsFront(relay.url, authority, ["keys.test"]) as front, HttpProxy(front.url) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_STS", "https://keys.test")
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+        monkeypatch.setenv("ALL_PROXY", proxy.url)
+        monkeypatch.setenv("SSL_CERT_FILE", authority.bundle)
+        with pytest.raises(errors.PermissionDenied, match="AssumeRole"):
+            modfs.listdir(make_bucket(retry_deadline=0).uri)
+    assert proxy.targets == ["keys.test:443"]
+
+
+def test_no_proxy_takes_a_range(make_bucket, relay, monkeypatch):
+    try:
+        direct = Forwarder(relay.url, "127.0.0.2")
+    except OSError:
+        pytest.skip("this system has one loopback address")
+    with direct, HttpProxy(relay.url) as proxy:
+        bucket = make_bucket(endpoint=f"http://127.0.0.2:{direct.port}")
+        monkeypatch.setenv("HTTP_PROXY", proxy.url)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.0/30")
+        assert modfs.listdir(bucket.uri) == []
+    assert proxy.targets == []
+
+
+def test_amazons_own_bundle_wins_and_is_parsed_once(make_bucket, relay, monkeypatch, tmp_path):
+    loads, load, authority = [], ssl.SSLContext.load_verify_locations, Authority(tmp_path)
+    relay.always("", amends(lambda reply: reply.headers.update(Connection="close")))
+    with TlsFront(relay.url, authority) as front:
+        (bucket := make_bucket(endpoint=front.url)).plant("file")
+        monkeypatch.setenv("AWS_CA_BUNDLE", authority.bundle)
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "absent"))
+        monkeypatch.setattr(
+            ssl.SSLContext, "load_verify_locations", lambda *a, **k: loads.append(load(*a, **k))
+        )
+        assert [modfs.read_bytes(bucket / "file") for _ in range(3)] == [SMALL] * 3
+    assert (front.connections, len(loads)) == (3, 1)
+
+
+def test_certificate_of_another_host_is_refused(make_bucket, relay, authority, monkeypatch):
+    monkeypatch.setenv("AWS_CA_BUNDLE", authority.bundle)
+    with (
+        TlsFront(relay.url, authority, ["other.test"]) as front,
+        pytest.raises(errors.Unavailable, match="mismatch"),
+    ):
+        modfs.listdir(make_bucket(endpoint=front.url).uri)
+    assert relay.requests == []
+
+
+def test_endpoint_that_names_the_bucket_is_explained(bucket, relay):
+    relay.on("list-type", refuses(404, "NoSuchKey"))  # As when the host names it.
+    with pytest.raises(errors.InvalidArgument, match="bucket's name out of the endpoint"):
+        modfs.listdir(bucket.uri)
+    bucket.configure(endpoint=f"{relay.url}/{bucket.name}/")
+    with pytest.raises(errors.InvalidArgument, match=f"leave out /{bucket.name}"):
+        bucket.write("file", SMALL)
+    assert bucket.keys() == []
+
+
+@pytest.mark.parametrize("body", [b"\n<!DOCTYPE html><p>Sign in<br>", b"<html><p>XML</p></html>"])
+@pytest.mark.parametrize("status", [200, 400, 403])
+def test_web_page_is_not_taken_for_an_answer(make_bucket, relay, status, body):
+    page = Reply(status, body, {"Content-Type": "text/html"})
+    relay.always("", lambda *_: page)
+    uri = make_bucket(retry_deadline=0) / "file"
+    for call in modfs.stat, modfs.read_bytes, modfs.listdir, lambda u: modfs.write_bytes(u, b""):
+        with pytest.raises(errors.Error, match=r"web page.*an S3 service"):
+            call(uri)
+
+
+def test_an_object_may_be_a_web_page(bucket):
+    bucket.write("index.html", page := b"<!DOCTYPE html>")
+    assert modfs.read_bytes(bucket / "index.html") == page
 
 
 @pytest.mark.parametrize(
