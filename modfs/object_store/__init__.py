@@ -11,6 +11,7 @@ from modfs.object_store.media import content_type
 from modfs.object_store.multipart import MultipartStore
 from modfs.object_store.options import StoreOptions
 from modfs.object_store.publishing import publish
+from modfs.object_store.ranges import FileRange
 from modfs.object_store.retries import Backoff, Retrier, Transient
 from modfs.object_store.uploading import Upload
 
@@ -18,6 +19,7 @@ __all__ = [
     "Backoff",
     "ConditionOptions",
     "Conditions",
+    "FileRange",
     "MultipartStore",
     "ObjectStore",
     "Retrier",

@@ -145,6 +145,20 @@ class KeyCalls(FileSystem):
         """
         return nullcontext()
 
+    def vouches_for_checksum(self, key: str) -> bool:
+        """Whether an object's CRC32C is of its present bytes. It is asked only after a mismatch.
+
+        Override this if the checksum is kept in metadata, which another tool may carry over to
+        bytes of its own. False makes the read succeed, unchecked.
+
+        Args:
+            key: The object's whole key.
+
+        Raises:
+            NotFound: No object has that key.
+        """
+        return True
+
     def write_id_of(self, key: str) -> str | None:
         """Return the `WriteOptions.write_id` that an object was stored with, if any.
 

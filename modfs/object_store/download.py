@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from modfs.abi import FileStat
 from modfs.errors import Changed, DataLoss, NotFound, Unavailable
@@ -48,7 +48,7 @@ class Download:
         crc = self._fill_ranges(offset, buffer, first, cancelled)
         if self.crc is not None and len(buffer) == self.stat.size:
             for _ in range(CHECKSUM_ATTEMPTS - 1):
-                if crc == self.crc:
+                if self._accepts(crc):
                     break
                 crc = self._fill_ranges(offset, buffer, None, cancelled)
             self.check(crc)
@@ -56,19 +56,32 @@ class Download:
 
     def check(self, crc: int) -> None:
         """Raise unless `crc` is the checksum of the whole object."""
-        if self.crc in (crc, None):
+        if self._accepts(crc):
             return
+        self._require_unchanged()
+        raise DataLoss(
+            f"the bytes that were read have CRC32C {crc:08x}, "
+            f"and the service recorded {self.crc:08x}",
+            self._uri,
+        )
+
+    def _accepts(self, crc: int) -> bool:
+        if self.crc in (crc, None):
+            return True
+        store = self.store
+        with suppress(NotFound):
+            if not store.retrier.call(lambda: store.vouches_for_checksum(self._key), self._uri):
+                self._require_unchanged()  # Or that was said of a later version.
+                self.crc = None
+        return self.crc is None
+
+    def _require_unchanged(self) -> None:
         try:
             now = self.store.retrier.call(lambda: self.store.head(self._key), self._uri)
         except NotFound:
             now = None
         if now is None or (now.version, now.checksum) != (self.stat.version, self.stat.checksum):
             raise Changed("the file was replaced or deleted while it was read", self._uri)
-        raise DataLoss(
-            f"the bytes that were read have CRC32C {crc:08x}, "
-            f"and the service recorded {self.crc:08x}",
-            self._uri,
-        )
 
     def _fill_ranges(
         self,

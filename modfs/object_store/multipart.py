@@ -17,11 +17,12 @@ from modfs.abi import (
     WriteOptions,
     copy_rest,
 )
-from modfs.errors import Changed, Error, NotFound
+from modfs.errors import Error
 from modfs.object_store import publishing
 from modfs.object_store.directories import ObjectStore
 from modfs.object_store.memory import allocate_to_fill, part_pool
 from modfs.object_store.reader import Reader
+from modfs.object_store.sending import send_file
 from modfs.object_store.uploading import Transfer, Upload
 
 _U = TypeVar("_U", bound=Upload)
@@ -116,9 +117,12 @@ class MultipartStore(ObjectStore):
         ):
             # Any other source may be much slower when it is read out of order.
             is_random = isinstance(reader, Reader) or Capability.MEMORY_MAP in source.capabilities
-            if is_random and isinstance(writer, _StreamingWriter):
-                writer.draw_from(reader, progress, uri)
-            copy_rest(reader, writer, progress, uri)
+            if not (
+                is_random
+                and isinstance(writer, _StreamingWriter)
+                and writer.take_file(reader, progress, uri)
+            ):
+                copy_rest(reader, writer, progress, uri)
 
     @functools.cached_property
     def __large_copies(self) -> threading.Semaphore:
@@ -158,27 +162,16 @@ class _StreamingWriter(WritableFile):
             self.abort()
             raise
 
-    def draw_from(
+    def take_file(
         self, reader: RandomAccessFile, progress: Callable[[int], None], uri: str
-    ) -> None:
-        """Begin with all of a large file, each of whose parts is read by the thread that sends it.
-
-        The reader must stay open until this writer has ended.
-        """
+    ) -> bool:
+        """Take all of a file that stays open until this writer ends, if its parts can overlap."""
         total = reader.stat.size
         if self._size or total <= self._part_size(0) or not self._started().is_parallel:
-            return
-        while self._size < total:
-            size = self._part_size(0)
-            fill = functools.partial(_fill, reader, uri, self._size)
-            if self._size + size <= total:
-                self._started().send_filled(size, fill)
-            else:  # The file may have grown, so this part stays open.
-                self._part = allocate_to_fill(size)
-                self._filled = size = total - self._size
-                fill(self._gathered(), threading.Event())
-            self._size += size
-            progress(size)
+            return False
+        self._size = total
+        send_file(self._started(), reader, lambda: self._part_size(0), progress, uri)
+        return True
 
     def tell(self) -> int:
         return self._size
@@ -280,15 +273,3 @@ class _StreamingWriter(WritableFile):
             )
             self._transfer = Transfer(store, key, options, upload)
         return self._transfer
-
-
-def _fill(
-    reader: RandomAccessFile, uri: str, offset: int, part: memoryview, cancelled: threading.Event
-) -> None:
-    try:
-        if isinstance(reader, Reader):
-            reader.fetch(offset, part, cancelled)
-        elif reader.read_into(offset, part) < len(part):
-            raise Changed("the file shrank while it was copied", uri)
-    except NotFound as error:  # From a part's thread, that would mean that the upload is gone.
-        raise Changed("the file was deleted while it was copied", uri) from error

@@ -25,6 +25,7 @@ from modfs.object_store import publishing
 from modfs.object_store.calls import KeyCalls
 from modfs.object_store.memory import allocate_to_fill, part_pool
 from modfs.object_store.publishing import Fingerprint
+from modfs.object_store.ranges import FileRange
 from modfs.object_store.retries import Backoff
 
 Fill = Callable[[memoryview, threading.Event], None]
@@ -44,6 +45,11 @@ class Upload(ABC):
 
     in_order: bool = False
     """Whether each part must wait for the one before it. Otherwise several threads send at once."""
+    range_size: int | None = None
+    """Set this if `put_part` can take a `FileRange`, and the store has `write_id_of`.
+
+    A local file then comes in parts of this size, which hold next to no memory.
+    """
 
     @abstractmethod
     def put_part(self, number: int, data: memoryview) -> Any:
@@ -113,6 +119,10 @@ class Transfer:
     def is_parallel(self) -> bool:
         return self._most > 1
 
+    @property
+    def range_size(self) -> int | None:
+        return self._upload.range_size if publishing.keeps_write_ids(self._store) else None
+
     def send_lent(self, parts: list[memoryview]) -> None:
         """Send memory that is the caller's, and return when it is not needed any more."""
         numbers = [self._start(partial(self._put, part)) for part in parts]
@@ -136,6 +146,10 @@ class Transfer:
             self.send_lent([part])
         else:
             self._start(partial(self._put, part), part, partial(fill, part, self._cancelled))
+
+    def send_range(self, part: FileRange) -> None:
+        data: Any = part  # An upload that has a `range_size` takes more than its base class says.
+        self._start(lambda number: self._upload.put_part(number, data))
 
     def have_made(self, attempt: Callable[[int], Any]) -> None:
         """Have the server make the next part in the background. `attempt` is given its number."""

@@ -25,6 +25,10 @@ _OUR_ID = re.compile(rb"[\w-]{20}modfs(\d{11})")
 _ID_LENGTH, _SHORTEST_ID = 36, 10
 
 
+def is_ours(block_id: bytes) -> bool:
+    return _OUR_ID.match(block_id) is not None
+
+
 class Part(NamedTuple):
     id: str
     size: int
@@ -93,7 +97,7 @@ class BlockUpload(Upload):
 
 
 class Staging(NamedTuple):
-    """The blocks that wait under one name."""
+    """The blocks that wait under one name, or else those of which its blob was made."""
 
     sizes: dict[bytes, int]
     """By id."""
@@ -101,10 +105,10 @@ class Staging(NamedTuple):
     """When that was so, by the server's clock."""
 
     @classmethod
-    def of(cls, blob: BlobClient, uri: str) -> Staging:
+    def of(cls, blob: BlobClient, uri: str, kind: str = "uncommitted") -> Staging:
         replies: list[Any] = []
         with translated(uri):
-            blob.get_block_list("uncommitted", raw_response_hook=replies.append)
+            blob.get_block_list(kind, raw_response_hook=replies.append)
         # From the reply itself, since the SDK decodes only those ids that happen to be text.
         reply = replies[-1].http_response
         sizes = {

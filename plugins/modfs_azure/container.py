@@ -12,7 +12,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from azure.storage.blob import BlobClient, BlobProperties
+from azure.storage.blob import BlobClient, BlobProperties, BlobType
 
 from modfs.abi import Capability, Entry, FileStat, WriteMode, WriteOptions
 from modfs.errors import (
@@ -27,7 +27,7 @@ from modfs.object_store import MultipartStore, Transient, crc32c
 from modfs.threads import map_in_threads
 from modfs_azure import options as azure_options
 from modfs_azure import records
-from modfs_azure.blocks import BlockUpload, Staging
+from modfs_azure.blocks import BlockUpload, Staging, is_ours
 from modfs_azure.connection import connect
 from modfs_azure.download import open_range
 from modfs_azure.failures import translated
@@ -57,6 +57,16 @@ class Container(MultipartStore):
 
     def write_id_of(self, key: str) -> str | None:
         return self.properties(key).metadata.get(records.WRITE_ID)
+
+    def vouches_for_checksum(self, key: str) -> bool:
+        """A blob that was made of blocks has no MD5 to seal its checksum, but they have our ids."""
+        found = self.properties(key)
+        if found.blob_type != BlobType.BLOCKBLOB:
+            return False
+        if found.content_settings.content_md5:
+            return True
+        blocks = Staging.of(self.blob(key), self.uri(f"/{key}"), "committed")
+        return not blocks.sizes or any(map(is_ours, blocks.sizes))
 
     def directory_identity(self, prefix: str) -> Hashable:
         return ("az", self.client.primary_hostname, self.client.container_name, prefix)

@@ -161,8 +161,10 @@ class GCSFileSystem(MultipartStore):
         size = options.size_hint
         may_be_large = self.options.parallel_streams if size is None else size >= LARGE_FILE
         is_parallel = self.options.parallel_uploads and self.concurrency > 1 and not is_staging(key)
-        upload = self._connect().composer.start(draft) if may_be_large and is_parallel else None
-        return upload or ResumableUpload(self._bucket, draft)
+        if may_be_large and is_parallel and (upload := self._connect().composer.start(draft)):
+            upload.range_size = PART_SIZE
+            return upload
+        return ResumableUpload(self._bucket, draft)
 
     def part_size(self, number: int, size_hint: int | None) -> int:
         return PART_SIZE  # The service takes any number of parts, so they need not grow.

@@ -21,7 +21,7 @@ from botocore import exceptions as boto
 from botocore.config import Config
 
 from modfs.errors import InvalidArgument, PermissionDenied, Unavailable
-from modfs.object_store import Transient
+from modfs.object_store import FileRange, Transient
 from modfs_s3 import failures
 from modfs_s3.options import Options
 from modfs_s3.routes import Routes
@@ -180,8 +180,11 @@ def _refuse_web_page(response: Any, operation: Any, **_: Any) -> None:
         raise Unavailable(f"the server answers with a web page; {failures.NOT_S3}")
 
 
-def md5_of(data: bytes | memoryview) -> str:
-    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+def md5_of(data: bytes | memoryview | FileRange) -> str:
+    md5 = hashlib.md5(usedforsecurity=False)
+    for piece in data if isinstance(data, FileRange) else [data]:
+        md5.update(piece)
+    return base64.b64encode(md5.digest()).decode()
 
 
 @contextmanager

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from modfs.abi import WriteOptions
-from modfs.errors import Changed, NotFound
-from modfs.object_store import MultipartStore, content_type, publish
+from modfs.abi import WriteMode, WriteOptions
+from modfs.errors import Changed, InvalidArgument, NotFound, OutOfRange, Unimplemented
+from modfs.object_store import Conditions, MultipartStore, content_type, publish
 from modfs_s3 import failures, reading, writing
 from modfs_s3.client import Client
 
@@ -30,10 +30,14 @@ class Copy:
         source_key: str,
         original: Any,
         store: MultipartStore,
+        conditions: Conditions,
         client: Client,
         key: str,
     ) -> None:
         self._store, self._client, self._key, self._original = store, client, key, original
+        self._conditions, self._uri = conditions, store.uri(f"/{key}")
+        crc, etag = None if client.is_amazon else reading.crc_in(original), original["ETag"]
+        self._note = crc and " ".join([crc, etag.strip('"')])
         self._head_source = partial(source.request, "head_object", Key=source_key)
         self._has_crc = bool("ChecksumCRC32C" in original and client.checks_crc32c is not False)
         extra = source.extra_args
@@ -44,7 +48,33 @@ class Copy:
             **{name: extra[name] for name in extra if name == "RequestPayer"},
         }
 
-    def whole(self, options: WriteOptions, progress: Callable[[int], None]) -> None:
+    def run(self, options: WriteOptions, progress: Callable[[int], None]) -> bool:
+        """Return False, with nothing done, if the file is too small to hold to a condition."""
+        size = self._original["ContentLength"]
+        is_plain = options.mode is WriteMode.REPLACE and options.if_version is None
+        step = self._sources_part_size()
+        if is_plain and size <= LARGEST_WHOLE and not step:
+            self._whole(options, progress)
+        elif step or size >= SMALLEST_IN_PARTS:
+            step = step or max(_PART_SIZE, -(-size // writing.MOST_PARTS))
+            self._in_parts(options, progress, step)
+        else:
+            return False
+        return True
+
+    def _sources_part_size(self) -> int | None:
+        """Return the size of part with which the copy gets the ETag that seals its checksum."""
+        _, _, count = self._original["ETag"].strip('"').partition("-")
+        if not self._note or not count.isdecimal():
+            return None
+        ask = partial(self._head_source, PartNumber=1)
+        with suppress(InvalidArgument, OutOfRange, Unimplemented), _expecting_source():
+            step: int = self._store.retrier.call(ask, self._uri)["ContentLength"]
+            if step and -(-self._original["ContentLength"] // step) == int(count):
+                return step
+        return None
+
+    def _whole(self, options: WriteOptions, progress: Callable[[int], None]) -> None:
         """Copy with one request, which no condition can be trusted to hold."""
 
         def attempt(options: WriteOptions) -> None:
@@ -57,9 +87,9 @@ class Copy:
         publish(self._store, self._key, options, attempt)
         progress(self._original["ContentLength"])
 
-    def in_parts(self, options: WriteOptions, progress: Callable[[int], None]) -> None:
+    def _in_parts(self, options: WriteOptions, progress: Callable[[int], None], step: int) -> None:
+        self._conditions.require_in_parts(self._key, options)
         client, size, lock = self._client, self._original["ContentLength"], threading.Lock()
-        step = max(_PART_SIZE, -(-size // writing.MOST_PARTS))
         spans = [range(start, min(start + step, size)) for start in range(0, size, step)]
 
         def start(options: WriteOptions) -> writing.S3Upload:
@@ -88,10 +118,8 @@ class Copy:
         ):
             headers["ContentType"] = new["ContentType"]
         metadata = {k.lower(): v for k, v in original["Metadata"].items() if v.isascii()}
-        size, etag = original["ContentLength"], original["ETag"].strip('"')
-        if not self._client.is_amazon and (crc := reading.crc_in(original, size)):
-            # A copy has the ETag of a source that was sent whole. That of another is not known yet.
-            metadata[reading.COPIED_CRC] = f"{crc} {size if size >= SMALLEST_IN_PARTS else etag}"
+        if self._note:
+            metadata[reading.COPIED_CRC] = self._note
         return headers | {"Metadata": metadata | new["Metadata"]}
 
 

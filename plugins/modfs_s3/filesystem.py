@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from modfs.abi import Capability, Entry, FileStat, FileSystem, WriteMode, WriteOptions
+from modfs.abi import Capability, Entry, FileStat, FileSystem, WriteOptions
 from modfs.errors import (
     Changed,
     Error,
@@ -144,7 +144,13 @@ class S3FileSystem(MultipartStore):
     def start_upload(self, key: str, options: WriteOptions) -> Upload:
         self._conditions.require_in_parts(key, options)
         headers = writing.headers_for(key, options)
-        return writing.S3Upload(self._client, key, options, headers, with_crc=True)
+        upload = writing.S3Upload(self._client, key, options, headers, with_crc=True)
+        # Each part costs the server some milliseconds, and sixteen can be on their way.
+        size = options.size_hint or 0
+        upload.range_size = self.options.part_size or max(
+            self.part_size(0, size), min(size // 16, 32 * _MIB), -(-size // writing.MOST_PARTS)
+        )
+        return upload
 
     def part_size(self, number: int, size_hint: int | None) -> int:
         size: int | None = self.options.part_size
@@ -169,17 +175,13 @@ class S3FileSystem(MultipartStore):
             with source.expecting_file(source_path) as source_key:
                 head = partial(reading.head, source._client, source_key)
                 original = source.retrier.call(head, source.uri(source_path))
-            key, size = self.file_key(path), original["ContentLength"]
-            copy = copying.Copy(source._client, source_key, original, self, self._client, key)
-            is_plain = options.mode is WriteMode.REPLACE and options.if_version is None
+            target = self, self._conditions, self._client, self.file_key(path)
+            copy = copying.Copy(source._client, source_key, original, *target)
             # The server may be unable to copy, or this bucket's account to read the other.
             with suppress(Unimplemented, *[PermissionDenied] * (source is not self)):
-                if is_plain and size <= copying.LARGEST_WHOLE:
-                    return copy.whole(options, progress)
-                if size >= copying.SMALLEST_IN_PARTS:
-                    self._conditions.require_in_parts(key, options)
-                    return copy.in_parts(options, progress)
-        return super().copy_from(source, source_path, path, options, progress)
+                if copy.run(options, progress):
+                    return
+        super().copy_from(source, source_path, path, options, progress)
 
     # Deleting.
 

@@ -18,11 +18,11 @@ from modfs_s3 import failures
 from modfs_s3.client import Client
 
 COPIED_CRC = "modfs-crc32c"
-"""In a copy's metadata, with its ETag or size. MinIO keeps no checksum of a copy."""
+"""In a copy's metadata, with its ETag. MinIO keeps no checksum of a copy."""
 _SLICE = 1024 * 1024  # At most this much is fetched again after a connection breaks.
 
 
-def crc_in(reply: Any, size: int) -> str | None:
+def crc_in(reply: Any) -> str | None:
     """Return the whole object's CRC32C: the server's, or else the one that a copy was given."""
     crc = reply.get("ChecksumCRC32C")
     if crc and "-" not in crc and reply.get("ChecksumType") != "COMPOSITE":
@@ -30,14 +30,12 @@ def crc_in(reply: Any, size: int) -> str | None:
     noted = (text for name, text in reply.get("Metadata", {}).items() if name.lower() == COPIED_CRC)
     match = re.fullmatch("([0-9a-f]{8}) (.+)", next(noted, ""))
     # Another tool may have rewritten the object, and kept its metadata.
-    has_its_own = any(name.startswith("Checksum") and name != "ChecksumType" for name in reply)
-    seals = reply["ETag"].strip('"'), str(size)
-    return match[1] if match and match[2] in seals and not has_its_own else None
+    return match[1] if match and match[2] == reply["ETag"].strip('"') else None
 
 
 def describe(client: Client, key: str, size: int, reply: Any) -> FileStat:
     """Return the stat in a reply, or in a row of a listing."""
-    crc = crc_in(reply, size)
+    crc = crc_in(reply)
     checksum = Checksum("crc32c", crc) if crc else None
     # Whole seconds, which is all that a header has, so that listings agree with `stat`.
     mtime_ns = int(reply["LastModified"].timestamp()) * 10**9

@@ -16,7 +16,7 @@ from modfs.errors import (
     ResourceExhausted,
     Unimplemented,
 )
-from modfs.object_store import Conditions, Upload, content_type, crc32c
+from modfs.object_store import Conditions, FileRange, Upload, content_type, crc32c
 from modfs_s3 import failures
 from modfs_s3.client import Client, md5_of
 
@@ -99,14 +99,15 @@ class S3Upload(Upload):
             self._start(headers)
             client.joins_crc32c &= not with_crc
 
-    def put_part(self, number: int, data: memoryview) -> Part:
+    def put_part(self, number: int, data: memoryview | FileRange) -> Part:
         if number >= MOST_PARTS:
             raise ResourceExhausted("10,000 parts are not enough: raise the option part_size")
-        crc = crc32c.extend(0, data) if self._has_crc else None
-        checksum = _crc_argument(crc) or {"ContentMD5": md5_of(data)}
+        crc = data.crc32c() if isinstance(data, FileRange) else crc32c.extend(0, data)
+        md5 = {} if self._has_crc else {"ContentMD5": md5_of(data)}
+        checksum = md5 or _crc_argument(crc)
         with _Body(data) as body:
             reply = self._request("upload_part", PartNumber=number + 1, Body=body, **checksum)
-        return Part(reply["ETag"], len(data), crc)
+        return Part(reply["ETag"], len(data), None if md5 else crc)
 
     def copy_part(self, number: int, span: range, source: Any) -> Part:
         source = source | {"CopySourceRange": f"bytes={span.start}-{span.stop - 1}"}
@@ -157,16 +158,16 @@ class S3Upload(Upload):
 
 
 class _Body(io.RawIOBase):
-    """Memory as the file that botocore wants, read without a copy. Closing it lets go of it."""
+    """A part as the file that botocore wants, read without a copy. Closing it lets go of it."""
 
-    def __init__(self, data: memoryview) -> None:
+    def __init__(self, data: memoryview | FileRange) -> None:
         self._data, self._position = data, 0
 
     def __len__(self) -> int:
         return len(self._data)
 
     def read(self, size: int = -1) -> Any:
-        piece = self._data[self._position :][: size if size >= 0 else None]
+        piece = self._data[self._position : self._position + size if size >= 0 else None]
         self._position += len(piece)
         return piece
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from modfs.abi import Capability, Checksum, Entry, FileStat, WriteMode
 from modfs.errors import AlreadyExists, Changed, NotFound
-from modfs.object_store import MultipartStore, ObjectStore, StoreOptions, Upload, crc32c
+from modfs.object_store import FileRange, MultipartStore, ObjectStore, StoreOptions, Upload, crc32c
 
 MIB = 1 << 20
 QUICK = StoreOptions(retry_delay=0.001, retry_deadline=0.3, concurrency=4)
@@ -123,7 +123,7 @@ class Parts(Upload):
     def put_part(self, number, data):
         with self.store.call("part"):
             self._expect_open()
-            self.parts[number] = bytes(data)
+            self.parts[number] = b"".join(map(bytes, data if type(data) is FileRange else [data]))
             return number
 
     def finish(self, parts):

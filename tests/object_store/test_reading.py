@@ -202,3 +202,11 @@ def test_checksums_of_two_ranges_join(cut):
 def test_the_last_suffix_gives_the_content_type(key, expected):
     assert content_type(key) == expected
     assert content_type("page.html.gz") != "text/html"
+
+
+def test_a_checksum_that_the_store_disowns_is_no_damage():
+    store = FiveCalls()
+    store.store("a", b"ours")
+    store.objects["a"] = b"else", *store.objects["a"][1:]
+    store.vouches_for_checksum = lambda key: False
+    assert (store.read_bytes("/a", 0, None), store.calls["read"]) == (b"else", 1)

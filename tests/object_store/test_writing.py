@@ -11,9 +11,9 @@ import modfs
 from modfs.abi import WriteMode, WriteOptions
 from modfs.errors import AlreadyExists, Changed, DataLoss, NotFound, PermissionDenied, Unavailable
 from modfs.files.location import locate
-from modfs.object_store import MultipartStore, StoreOptions, multipart, publish
+from modfs.object_store import MultipartStore, StoreOptions, multipart, publish, ranges
 from modfs.object_store.memory import PartPool, part_pool
-from tests.object_store.stores import MIB, FiveCalls, NineCalls, WithIds, lost
+from tests.object_store.stores import MIB, FiveCalls, NineCalls, Parts, WithIds, lost
 
 REPLACE, CREATE = WriteOptions(WriteMode.REPLACE), WriteOptions(WriteMode.CREATE)
 SMALL, LARGE = b"small", os.urandom(3500)
@@ -264,14 +264,18 @@ class TestACopy:
         copy(remote, store)
         assert (content(store), remote.calls["read"]) == (LARGE * 3, 11)
 
-    def test_takes_what_its_source_gains(self, local):
-        def grow():
-            with local.open("ab") as file:
-                file.write(LARGE)
-
-        (store := NineCalls()).before["start"].append(grow)
+    def test_of_a_source_that_grows_has_what_was_there_at_first(self, local):
+        (store := NineCalls()).before["start"].append(lambda: os.truncate(local, 20_000))
         copy(local, store)
-        assert content(store) == LARGE * 4
+        assert content(store) == LARGE * 3
+
+    def test_leaves_on_disk_the_parts_that_the_store_takes_as_ranges(self, local, monkeypatch):
+        monkeypatch.setattr(Parts, "range_size", 4000)
+        monkeypatch.setattr(ranges, "_PIECE_SIZE", 300)
+        monkeypatch.setattr(PartPool, "take", None)
+        (store := WithIds()).after["part"].append(lost())
+        copy(local, store)
+        assert (content(store), store.calls["part"]) == (LARGE * 3, 4)
 
     @pytest.mark.parametrize("size", [0, 5000, 10_499])
     def test_of_a_source_that_shrinks_publishes_nothing(self, local, size):

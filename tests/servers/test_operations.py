@@ -91,14 +91,17 @@ def test_redirect_is_an_error_after_one_request(relay, root):
     assert len(relay.requests) == 1
 
 
-def test_copy_that_another_tool_rewrites_with_its_metadata_is_not_damaged(server, root):
+@pytest.mark.parametrize("data", [SMALL, LARGE], ids=["small", "large"])
+def test_copy_that_another_tool_rewrites_with_its_metadata_is_not_damaged(server, root, data):
     if server.scheme != "s3":
         pytest.skip("Azure keeps the checksum of a copy")
-    plant(root, BEFORE)
+    plant(root, {"a": data})
     modfs.copy(f"{root}/a", f"{root}/b")
-    client, which = server.client(), {"Bucket": server.bucket, "Key": f"{root.split('/')[-1]}/b"}
-    client.put_object(**which, Body=SMALL[::-1], Metadata=client.head_object(**which)["Metadata"])
-    assert modfs.read_bytes(f"{root}/b") == SMALL[::-1]
+    client = server.client(request_checksum_calculation="when_required")
+    which = {"Bucket": server.bucket, "Key": f"{root.split('/')[-1]}/b"}
+    client.put_object(**which, Body=data[::-1], Metadata=client.head_object(**which)["Metadata"])
+    is_same = modfs.read_bytes(f"{root}/b") == data[::-1]
+    assert is_same
 
 
 @pytest.mark.parametrize("data", [SMALL, LARGE], ids=["small", "large"])

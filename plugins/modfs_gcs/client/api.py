@@ -13,7 +13,7 @@ from dataclasses import replace
 from urllib.parse import quote, urlencode
 
 from modfs.errors import AlreadyExists, Changed, DataLoss, Error, NotFound, Unavailable
-from modfs.object_store import Transient, content_type, crc32c
+from modfs.object_store import FileRange, Transient, content_type, crc32c
 from modfs_gcs.client.objects import Condition, Draft, Json, Object, new_id
 from modfs_gcs.client.transport import Transport, parse_json
 
@@ -90,9 +90,9 @@ class Bucket:
 
     # Making objects.
 
-    def insert(self, draft: Draft, data: memoryview) -> Object:
+    def insert(self, draft: Draft, data: memoryview | FileRange) -> Object:
         """Try once to store an object with one request."""
-        crc, boundary = crc32c.extend(0, data), new_id()
+        crc, boundary = crc_of(data), new_id()
         resource = {**draft.describe(), "crc32c": crc32c.encode(crc)}
         opening = (
             f"--{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n"
@@ -283,6 +283,10 @@ class Bucket:
         body = () if document is None else (json.dumps(document).encode(),)
         reply = self.transport.send(method, url, self.uri(key), headers=JSON_HEADERS, body=body)
         return parse_json(reply)
+
+
+def crc_of(data: memoryview | FileRange) -> int:
+    return data.crc32c() if isinstance(data, FileRange) else crc32c.extend(0, data)
 
 
 def object_path(key: str) -> str:

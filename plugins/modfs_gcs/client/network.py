@@ -16,11 +16,11 @@ from typing import Any, TypeVar
 import urllib3
 
 from modfs.errors import Error, InvalidArgument, PermissionDenied, Unavailable
-from modfs.object_store import Transient, network
+from modfs.object_store import FileRange, Transient, network
 from modfs_gcs.options import Options
 
 _E = TypeVar("_E", bound=BaseException)
-Body = Sequence[bytes | memoryview]
+Body = Sequence[bytes | memoryview | FileRange]
 Reply = urllib3.BaseHTTPResponse
 
 PIECE_SIZE = 1024 * 1024
@@ -61,17 +61,18 @@ class Route:
     ) -> Reply:
         """Make one attempt. With `stream`, the reply's body is left unread."""
         is_small = sum(map(len, body)) <= _SMALL_BODY
+        # A copy costs less than further packets.
+        whole = b"".join(part[:] for part in body) if is_small and body else None
         if self._pool and is_small and not stream:
             target = "/" + url[len(self._origin) :].removeprefix("/")
-            if reply := _exchange(self._pool, method, target, headers, b"".join(body) or None):
+            if reply := _exchange(self._pool, method, target, headers, whole):
                 return reply
         reply = self._manager.urlopen(
             method,
             url,
             redirect=False,
             headers=headers,
-            # A copy costs less than further packets.
-            body=(b"".join(body) or None) if is_small else _pieces(body),
+            body=whole if is_small else _pieces(body),
             preload_content=not stream,
             decode_content=not stream,
         )

@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from modfs.errors import AlreadyExists, Error, NotFound, PermissionDenied
-from modfs.object_store import Upload, crc32c
+from modfs.object_store import FileRange, Upload
 from modfs.threads import map_in_threads
-from modfs_gcs.client.api import Bucket
+from modfs_gcs.client.api import Bucket, crc_of
 from modfs_gcs.client.batch import delete_in_batches
 from modfs_gcs.client.objects import ABSENT, Draft, Object
 from modfs_gcs.writing.staging import on_behalf_of, staging_key
@@ -81,7 +81,7 @@ class _CompositeUpload(Upload):
         self._runs: dict[range, Object] = {}
         """The objects that wait to be joined, by the numbers of the parts that each holds."""
 
-    def put_part(self, number: int, data: memoryview) -> None:
+    def put_part(self, number: int, data: memoryview | FileRange) -> None:
         if number not in self._drafts:
             self._drafts[number] = self._new_draft()
         draft = self._drafts[number]
@@ -89,7 +89,7 @@ class _CompositeUpload(Upload):
             try:
                 part = self._bucket.insert(draft, data)
             except AlreadyExists:  # An earlier attempt has landed.
-                part = self._bucket.checked(self._bucket.get(draft.key), crc32c.extend(0, data))
+                part = self._bucket.checked(self._bucket.get(draft.key), crc_of(data))
             del self._drafts[number]
             self._add(range(number, number + 1), part)
 

@@ -194,7 +194,7 @@ def test_whole_read_is_checked(container, relay, data):
     modfs.write_bytes(uri := f"{container}/file", data)
     relay.on("GET", flips_reply)
     assert modfs.read_bytes(uri) == data
-    relay.always("GET", flips_reply)
+    relay.always("GET [^?]*$", flips_reply)
     with pytest.raises(errors.DataLoss):
         modfs.read_bytes(uri)
 
@@ -206,6 +206,16 @@ def test_edit_that_keeps_our_metadata_is_not_damage(container, sdk, edited):
     sdk.upload_blob("file", edited, overwrite=True, metadata=metadata)
     assert modfs.read_bytes(uri) == edited
     assert modfs.stat(uri).checksum == ("md5", hashlib.md5(edited).hexdigest())
+
+
+def test_edit_in_blocks_that_keeps_our_metadata_is_not_damage(container, sdk):
+    modfs.write_bytes(uri := f"{container}/file", LARGE)
+    blob = sdk.get_blob_client("file")
+    blob.stage_block("theirs", LARGE[::-1])
+    blob.commit_block_list(["theirs"], metadata=blob.get_blob_properties().metadata)
+    assert modfs.read_bytes(uri) == LARGE[::-1]
+    with modfs.open(uri, "rb") as file:
+        assert file.read(100) + file.read() == LARGE[::-1]
 
 
 @pytest.mark.parametrize("data", [b"", b"small", LARGE], ids=["empty", "small", "large"])

@@ -34,6 +34,16 @@ def test_small_write_is_one_request_and_so_is_a_small_read(site, data):
     assert len(site.server.requests) == 2
 
 
+def test_small_upload_is_one_request_for_each_file(site, tmp_path):
+    for name in "abcdefgh":
+        (tmp_path / name).write_bytes(b"x")
+    modfs.copy(tmp_path / "a", site / "there/first")
+    assert len(site.server.requests) == 1
+    with site.recording() as requests:
+        modfs.copytree(tmp_path, site / "there")
+    assert len(requests) <= 8 + 4, requests
+
+
 def test_repeated_stat_is_no_request(site):
     site.put("file", b"x")
     with site.recording() as requests:

@@ -6,7 +6,9 @@ import modfs
 from modfs.abi import WriteMode, WriteOptions
 from modfs.errors import AlreadyExists, Changed, Internal, PermissionDenied, Unavailable
 from modfs.files.location import locate
+from modfs.object_store import FileRange, crc32c
 from modfs_s3 import copying
+from modfs_s3.client import md5_of
 from tests.plugins.s3.buckets import (
     FINISH,
     LARGE,
@@ -122,3 +124,26 @@ def test_copy_in_mode_x_replaces_nothing(trusting, monkeypatch, data):
     with pytest.raises(AlreadyExists):  # Though moto, like MinIO, ignores a condition on a copy.
         copy(trusting, WriteMode.CREATE)
     assert (trusting.content("copy"), trusting.uploads()) == (b"old", [])
+
+
+def test_local_file_is_sent_from_the_disk_with_its_checksums(bucket, relay, tmp_path):
+    (local := tmp_path / "local").write_bytes(LARGE)
+    relay.on(PART, fails(500))
+    modfs.copy(local, bucket / "copy")
+    assert bucket.content("copy") == LARGE
+    for part in relay.seen(PART):
+        crc, md5 = crc32c.encode(crc32c.extend(0, part.body)), md5_of(part.body)
+        assert part.header("x-amz-checksum-crc32c") == crc or part.header("Content-MD5") == md5
+
+
+def test_local_file_that_shrinks_on_its_way_is_changed(bucket, tmp_path, monkeypatch):
+    def then_shrink(part, checksum=FileRange.crc32c):
+        crc = checksum(part)
+        local.write_bytes(b"")
+        return crc
+
+    (local := tmp_path / "local").write_bytes(LARGE)
+    monkeypatch.setattr(FileRange, "crc32c", then_shrink)
+    with pytest.raises(Changed, match="shrank"):
+        modfs.copy(local, bucket / "copy")
+    assert (bucket.keys(), bucket.uploads()) == ([], [])

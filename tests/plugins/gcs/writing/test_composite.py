@@ -7,7 +7,8 @@ import time
 import pytest
 
 import modfs
-from modfs.errors import PermissionDenied, Unavailable
+from modfs.errors import Changed, PermissionDenied, Unavailable
+from modfs.object_store import FileRange
 from modfs_gcs import filesystem
 from modfs_gcs.writing import composite
 from tests.plugins.gcs.relay import refuses
@@ -130,3 +131,30 @@ def test_directory_is_probed_once_a_minute(site, relay, monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: now() + 61)
     stream(site / "a/3", content(2))
     assert len(relay.seen("DELETE")) == 3
+
+
+@pytest.fixture
+def local(tmp_path, monkeypatch):
+    monkeypatch.setattr(filesystem, "LARGE_FILE", 0)
+    monkeypatch.setattr(filesystem, "PART_SIZE", 100_000)
+    (path := tmp_path / "local").write_bytes(content(2500))
+    return path
+
+
+def test_local_file_is_sent_from_the_disk_and_again_after_a_fault(site, relay, local):
+    relay.on("uploadType=multipart", passes, resets, resets)  # The first is the probe.
+    modfs.copy(local, site / "f")
+    assert (site.keys(), site.get("f"), relay.is_spent) == (["f"], content(2500), True)
+
+
+@pytest.mark.parametrize("becomes", [b"", bytes(250_000)], ids=["shorter", "other"])
+def test_local_file_that_changes_after_its_checksum_is_changed(site, local, monkeypatch, becomes):
+    def then_change(part, checksum=FileRange.crc32c):
+        crc = checksum(part)
+        local.write_bytes(becomes)
+        return crc
+
+    monkeypatch.setattr(FileRange, "crc32c", then_change)
+    with pytest.raises(Changed, match="while it was copied"):
+        modfs.copy(local, site / "f")
+    assert site.keys() == []

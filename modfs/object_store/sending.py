@@ -1,0 +1,45 @@
+"""Copying a file in parts, each of which is read by the thread that sends it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from modfs.abi import RandomAccessFile
+from modfs.errors import Changed, NotFound
+from modfs.object_store.ranges import FileRange, read_exactly
+from modfs.object_store.reader import Reader
+from modfs.object_store.uploading import Transfer
+
+
+def send_file(
+    transfer: Transfer,
+    reader: RandomAccessFile,
+    next_size: Callable[[], int],
+    progress: Callable[[int], None],
+    uri: str,
+) -> None:
+    """Hand over the bytes that the file had on opening. It must stay open until they are sent."""
+    # An object is not worth fetching twice, as a `FileRange` is: for its checksum, and to be sent.
+    range_size = None if isinstance(reader, Reader) else transfer.range_size
+    offset, total = 0, reader.stat.size
+    while offset < total:
+        size = min(range_size or next_size(), total - offset)
+        if range_size:
+            transfer.send_range(FileRange(reader, offset, size, uri))
+        else:
+            transfer.send_filled(size, partial(_fill, reader, offset, uri))
+        offset += size
+        progress(size)
+
+
+def _fill(
+    reader: RandomAccessFile, offset: int, uri: str, part: memoryview, cancelled: threading.Event
+) -> None:
+    if not isinstance(reader, Reader):
+        return read_exactly(reader, offset, part, uri)
+    try:
+        return reader.fetch(offset, part, cancelled)
+    except NotFound as error:  # From a part's thread, that would mean that the upload is gone.
+        raise Changed("the file was deleted while it was copied", uri) from error
