@@ -1,8 +1,7 @@
-"""The `az://` filesystem: what the service does better than the kit could, and its names."""
+"""The `az://` filesystem: what the service does better than the kit could."""
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -18,14 +17,12 @@ from modfs_azure.connection import is_microsofts
 from modfs_azure.container import Container
 from modfs_azure.copying import Copy
 from modfs_azure.failures import translated
+from modfs_azure.folders import version_of
 from modfs_azure.options import Options
 
 __all__ = ["AzureFileSystem"]
 
 _DIFFERENCES = Capability.RESTRICTED_NAMES | Capability.COMMITS_DISCARD_UPLOADS
-_LONGEST_KEY = 1024
-# The service turns a backslash into a slash, drops a final dot, and refuses the others.
-_UNFIT = re.compile(r"[\\\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]|\.(/|\Z)")
 
 
 class AzureFileSystem(Container):
@@ -61,18 +58,6 @@ class AzureFileSystem(Container):
             self._is_hierarchical = bool(account.get("is_hns_enabled"))
         return found | Capability.LASTING_DIRECTORIES if self._is_hierarchical else found
 
-    def normalize(self, path: str) -> str:
-        path = super().normalize(path)
-        if unfit := _UNFIT.search(path):
-            fault = "end in a dot" if unfit[0][0] == "." else f"hold {unfit[0]!r}"
-            raise InvalidArgument(f"on Azure a name cannot {fault}", self.uri(path))
-        if len(path) - 1 > _LONGEST_KEY:
-            message = (
-                f"a blob's name has at most {_LONGEST_KEY:,} characters, not {len(path) - 1:,}"
-            )
-            raise InvalidArgument(message, self.uri(path))
-        return path
-
     def delete_version(self, path: str, version: Hashable) -> None:
         self.delete_once(path, lambda key: self.delete_blob(key, **records.matching(version)))
 
@@ -92,7 +77,7 @@ class AzureFileSystem(Container):
                 if Copy(source, found, self, self.file_key(path)).run(options, progress):
                     return
             except (Changed, NotFound, Unimplemented) as error:
-                if source._lacks(source_path, records.version_of(found)):
+                if source._lacks(source_path, version_of(found)):
                     message = "the file was replaced or deleted while it was copied"
                     raise Changed(message, uri) from error
                 raise

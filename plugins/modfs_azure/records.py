@@ -14,17 +14,17 @@ from azure.storage.blob import BlobProperties, ContentSettings
 from modfs.abi import Checksum, WriteMode, WriteOptions
 from modfs.errors import AlreadyExists, Changed, Error
 from modfs.object_store import content_type
+from modfs_azure.folders import FOLDER_FLAGS
 
 WRITE_ID = "modfs_write_id"
 _CRC32C = "modfs_crc32c"
-_FOLDER_FLAGS = ("hdi_isfolder", "is_directory")  # The service's own, and that of adlfs.
 
 
 def description(key: str, size: int, crc: int, md5: bytes | None = None) -> dict[str, Any]:
     """Return the SDK's arguments that describe a new blob."""
     metadata = {_CRC32C: f"{crc:08x} {_seal(size, md5)}"}
     return {
-        "metadata": {_FOLDER_FLAGS[0]: "true"} if key.endswith("/") else metadata,
+        "metadata": {FOLDER_FLAGS[0]: "true"} if key.endswith("/") else metadata,
         "content_settings": ContentSettings(content_type(key), content_md5=md5 and bytearray(md5)),  # type: ignore[arg-type]
     }
 
@@ -51,22 +51,12 @@ def matching(version: Hashable) -> dict[str, Any]:
     return {"etag": f'"{version}"', "match_condition": MatchConditions.IfNotModified}
 
 
-def version_of(blob: BlobProperties) -> str:
-    return blob.etag.strip('"')  # A listing leaves out the quotes.
-
-
 def checksum_of(blob: BlobProperties) -> Checksum | None:
     md5 = blob.content_settings.content_md5
     crc, _, seal = (blob.metadata or {}).get(_CRC32C, "").partition(" ")
     if seal == _seal(blob.size, md5) and re.fullmatch("[0-9a-f]{8}", crc):
         return Checksum("crc32c", crc)
     return Checksum("md5", md5.hex()) if md5 else None
-
-
-def is_folder(blob: BlobProperties) -> bool:
-    """Whether a blob stands for a directory, although its name need not end in a slash."""
-    flags = [v for name, v in (blob.metadata or {}).items() if name.lower() in _FOLDER_FLAGS]
-    return not blob.size and "true" in flags
 
 
 def md5_of(data: memoryview) -> tuple[bytes, dict[str, str]]:

@@ -1,4 +1,7 @@
-"""Discarding the uploads that killed writers left, which no listing shows and which are billed."""
+"""Discarding the uploads that killed writers left, which no listing shows and which are billed.
+
+The bridge to s3fs shares this, so it imports no client.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +15,24 @@ from urllib.parse import unquote_plus
 from modfs.abi import Entry, FileStat
 from modfs.errors import NotFound, PermissionDenied, Unimplemented
 
+__all__ = ["sweep"]
+
 _log = logging.getLogger("modfs.s3")
 
 
 def sweep(
     request: Callable[..., Any], prefix: str, min_age: float, dry_run: bool, is_amazon: bool
 ) -> Iterator[Entry]:
-    """As `FileSystem.sweep`. An account that may not sweep finds nothing."""
+    """As `FileSystem.sweep`. An account that may not sweep finds nothing.
+
+    Args:
+        request: Is given the name and the arguments of one of botocore's operations on the bucket,
+            and returns the reply. It makes its own retries.
+        prefix: The directory's key with its final slash, or empty for the root.
+        min_age: As for `FileSystem.sweep`.
+        dry_run: As for `FileSystem.sweep`.
+        is_amazon: Whether the server is Amazon's, which is known to list uploads by prefix.
+    """
     try:
         uploads = list(_uploads(request, Prefix=prefix, Delimiter="/"))
         if prefix and not uploads and not is_amazon:  # MinIO takes a prefix for a whole key.

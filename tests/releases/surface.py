@@ -43,6 +43,7 @@ PUBLIC_MODULES = [
     "modfs.runtime.extend",
     "modfs.threads",
     "modfs.uri",
+    "modfs_azure.folders",
     "modfs_c",
     "modfs_conformance",
     "modfs_conformance.faults",
@@ -54,6 +55,7 @@ PUBLIC_MODULES = [
     "modfs_gcs.server",
     "modfs_memory",
     "modfs_posix",
+    "modfs_s3.sweeping",
 ]
 
 # Special methods that give a class no ability that `object` lacks.

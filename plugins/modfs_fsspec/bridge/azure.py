@@ -2,9 +2,6 @@
 
 adlfs supplies the account and the credentials. Its own calls keep no empty directory and hold a
 read to no version, so requests go through its `service_client`.
-
-The kit knows a directory's marker as `dir/`. adlfs, and a hierarchical namespace, keep a flagged
-blob named `dir`, called a folder here. It is shown to the kit as that marker.
 """
 
 from __future__ import annotations
@@ -12,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import functools
 import os
-import re
 import secrets
 import threading
 from collections.abc import Awaitable, Callable, Hashable, Iterator
@@ -22,10 +18,11 @@ from typing import Any
 from azure.core import MatchConditions
 from fsspec.asyn import sync
 
-from modfs.abi import Capability, Entry, FileStat, WritableFile, WriteMode, WriteOptions
-from modfs.errors import AlreadyExists, Changed, Error, InvalidArgument, NotFound, OutOfRange
-from modfs.object_store import ObjectStore, Transient, publish
+from modfs.abi import Capability, FileStat, WritableFile, WriteMode, WriteOptions
+from modfs.errors import Changed, Error, NotFound, OutOfRange
+from modfs.object_store import Transient, publish
 from modfs.threads import map_in_threads
+from modfs_azure.folders import FOLDER_FLAGS, BlobStore, version_of
 from modfs_fsspec.bridge.backend import Backend
 from modfs_fsspec.bridge.creating import WRITE_ID, creating
 from modfs_fsspec.bridge.filesystem import SpooledWriter
@@ -33,11 +30,9 @@ from modfs_fsspec.bridge.filesystem import SpooledWriter
 _BLOCK_SIZE = 8 << 20
 _MOST_BLOCKS = 50_000
 _BLOCKS_AT_ONCE = 8
-_RESTRICTED = re.compile(r"[\\\x00-\x1f\x7f-\x9f]|\.(/|\Z)")
-_FOLDER_FLAGS = ("hdi_isfolder", "is_directory")
 
 
-class AzureBridge(ObjectStore):
+class AzureBridge(BlobStore):
     """One container."""
 
     capabilities = (
@@ -76,13 +71,6 @@ class AzureBridge(ObjectStore):
                 return found | Capability.LASTING_DIRECTORIES if self._is_hierarchical else found
         return found
 
-    def normalize(self, path: str) -> str:
-        if _RESTRICTED.search(path := super().normalize(path)):
-            raise InvalidArgument(
-                "on Azure a name cannot hold a backslash or a control character, or end in a dot"
-            )
-        return path
-
     def open_write(self, path: str, options: WriteOptions) -> WritableFile:
         # Blocks wait under the file's name, where a rival's commit discards them. So they are sent
         # only once the file is whole, and can be sent again.
@@ -96,59 +84,34 @@ class AzureBridge(ObjectStore):
 
     # The object store.
 
-    def head(self, key: str) -> FileStat:
-        return self._describe(key, self._properties(key))
-
     def write_id_of(self, key: str) -> str | None:
-        found: str | None = self._properties(key).metadata.get(WRITE_ID)
+        found: str | None = self.properties(key).metadata.get(WRITE_ID)
         return found
-
-    def list_objects(self, prefix: str, shallow: bool) -> Iterator[Entry]:
-        for found in self._listing(prefix, shallow):
-            if found.name.endswith("/") or _is_folder(found):
-                yield Entry(found.name if found.name.endswith("/") else f"{found.name}/", True)
-            else:
-                yield Entry(found.name, False, stat=self._describe(found.name, found))
-        if self._has_folder(prefix):
-            yield Entry(prefix, is_dir=True)
-
-    def has_objects(self, prefix: str) -> bool:
-        first = next(self._listing(prefix, shallow=False, results_per_page=1), None)
-        return first is not None or self._has_folder(prefix)
 
     def read_range(self, key: str, stat: FileStat, offset: int, buffer: memoryview) -> int:
         async def download(**settings: Any) -> tuple[Any, bytes]:
             reply = await self._blob(key).download_blob(offset, len(buffer), **settings)
             return reply.properties, await reply.readall()
 
-        pin = {"etag": f'"{stat.version}"', "match_condition": MatchConditions.IfNotModified}
         with suppress(NotFound, OutOfRange, Changed):
-            now, data = self._request(key, download, decompress=False, **pin)
-            if now.etag.strip('"') == stat.version:  # A server may ignore the condition.
+            now, data = self._request(key, download, decompress=False, **_matching(stat.version))
+            if version_of(now) == stat.version:  # A server may ignore the condition.
                 buffer[: len(data)] = data
                 return len(data)
         raise Changed("the file was replaced or deleted after it was opened")
 
-    def put(self, key: str, data: memoryview, options: WriteOptions) -> None:
-        def send(name: str, options: WriteOptions, **flags: str) -> None:
-            upload = functools.partial(self._blob(name).upload_blob, bytes(data), overwrite=True)
-            self._publish(name, options, upload, flags)
+    def get_blob(self, name: str) -> Any:
+        return self._request(name, self._blob(name).get_blob_properties)
 
-        try:
-            send(key, options)
-        except InvalidArgument:
-            if not key.endswith("/"):
-                raise
-            with suppress(AlreadyExists):  # A hierarchical namespace wants a folder.
-                send(key[:-1], options._replace(mode=WriteMode.CREATE), hdi_isfolder="true")
+    def put_blob(self, name: str, data: memoryview, options: WriteOptions, is_folder: bool) -> None:
+        upload = functools.partial(self._blob(name).upload_blob, bytes(data), overwrite=True)
+        is_flagged = is_folder and not name.endswith("/")
+        self._publish(name, options, upload, {FOLDER_FLAGS[0]: "true"} if is_flagged else {})
 
-    def delete(self, key: str) -> None:
-        name = key[:-1] if key.endswith("/") and self._has_folder(key) else key
+    def delete_blob(self, name: str, version: str | None = None) -> None:
+        condition = _matching(version) if version else {}
         with suppress(NotFound):  # It was just seen, and aiohttp repeats a DELETE unasked.
-            self._request(name, self._blob(name).delete_blob)
-        if name != key:
-            with suppress(NotFound, InvalidArgument):  # There may be a marker as well.
-                self._request(key, self._blob(key).delete_blob)
+            self._request(name, self._blob(name).delete_blob, **condition)
 
     def directory_identity(self, prefix: str) -> Hashable:
         return "az", self._client.primary_hostname, self._client.container_name, prefix
@@ -163,8 +126,7 @@ class AzureBridge(ObjectStore):
             return sync(self._fs.loop, attempt)
 
     def _blob(self, key: str) -> Any:
-        if {".", ".."}.intersection(key.split("/")):  # The HTTP client would resolve these.
-            raise InvalidArgument("a request for this name would reach another")
+        self.require_addressable(key)
         with self._backend.translating():
             return self._client.get_blob_client(key)
 
@@ -196,7 +158,7 @@ class AzureBridge(ObjectStore):
         with creating(self, key, options):
             self._request(key, call, metadata=metadata, **condition)
 
-    def _listing(self, prefix: str, shallow: bool, **arguments: Any) -> Iterator[Any]:
+    def listing(self, prefix: str, shallow: bool = False, **arguments: Any) -> Iterator[Any]:
         async def fetch(token: str | None, **settings: Any) -> tuple[list[Any], str | None]:
             method = self._client.walk_blobs if shallow else self._client.list_blobs
             pages = method(prefix or None, include=["metadata"], **settings).by_page(token)
@@ -210,27 +172,11 @@ class AzureBridge(ObjectStore):
             if not token:
                 return
 
-    def _properties(self, key: str, is_folder: bool = False) -> Any:
-        found = self._request(key, self._blob(key).get_blob_properties)
-        if _is_folder(found) != is_folder:
-            raise NotFound("no such file", self.uri(f"/{key}"))
-        return found
-
-    def _has_folder(self, prefix: str) -> bool:
-        with suppress(NotFound):
-            return bool(prefix.strip("/")) and self._properties(prefix[:-1], True) is not None
-        return False
-
     @functools.cached_property
     def _is_hierarchical(self) -> bool:
         attempt = functools.partial(self._request, "", self._client.get_account_information)
         return bool(self.retrier.call(attempt, self.uri("/")).get("is_hns_enabled"))
 
-    def _describe(self, key: str, found: Any) -> FileStat:
-        mtime_ns, version = int(found.last_modified.timestamp()) * 10**9, found.etag.strip('"')
-        return FileStat(found.size, mtime_ns, False, version, self.directory_identity(key))
 
-
-def _is_folder(blob: Any) -> bool:
-    flags = [v for name, v in (blob.metadata or {}).items() if name.lower() in _FOLDER_FLAGS]
-    return not blob.size and "true" in flags
+def _matching(version: Hashable) -> dict[str, Any]:
+    return {"etag": f'"{version}"', "match_condition": MatchConditions.IfNotModified}

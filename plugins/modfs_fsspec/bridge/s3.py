@@ -7,9 +7,6 @@ hide directory markers, so requests go through `call_s3`, which takes keys.
 from __future__ import annotations
 
 import functools
-import logging
-import time
-import zlib
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -24,25 +21,14 @@ from modfs.errors import (
     InvalidArgument,
     NotFound,
     OutOfRange,
-    PermissionDenied,
     Unimplemented,
 )
 from modfs.object_store import MultipartStore, Transient, Upload
 from modfs_fsspec.bridge.backend import Backend, class_for, reply_of
 from modfs_fsspec.bridge.creating import WRITE_ID, creating
+from modfs_s3 import sweeping
 
 _KEYS_IN_A_REQUEST = 1000
-# For each listing, the arguments that ask for its next page, and the fields that give them.
-_NEXT_PAGE = {
-    "list_objects_v2": {"ContinuationToken": "NextContinuationToken"},
-    "list_multipart_uploads": {
-        "KeyMarker": "NextKeyMarker",
-        "UploadIdMarker": "NextUploadIdMarker",
-    },
-    "list_parts": {"PartNumberMarker": "NextPartNumberMarker"},
-}
-
-_log = logging.getLogger("modfs.fsspec")
 
 
 def is_amazon(endpoint: str) -> bool:
@@ -120,7 +106,7 @@ class S3Bridge(MultipartStore):
 
     def list_objects(self, prefix: str, shallow: bool) -> Iterator[Entry]:
         arguments = {"Delimiter": "/"} if shallow else {}
-        for page in self._pages("list_objects_v2", Prefix=prefix, **arguments):
+        for page in self._pages(Prefix=prefix, **arguments):
             for item in page.get("Contents", ()):
                 key = item["Key"]
                 yield Entry(key, is_dir=False, stat=self._describe(key, item["Size"], item))
@@ -191,35 +177,9 @@ class S3Bridge(MultipartStore):
     def directory_identity(self, prefix: str) -> Hashable:
         return "s3", self._service, self.authority, prefix
 
-    # Unfinished uploads.
-
     def sweep(self, path: str, min_age: float, dry_run: bool) -> list[Entry]:
-        prefix, swept = f"{path}/".lstrip("/"), []
-        # MinIO takes a prefix for a whole key.
-        scope = {} if self._is_minio(path) else {"Prefix": prefix}
-        try:
-            pages = list(self._pages("list_multipart_uploads", **scope))
-            for upload in (upload for page in pages for upload in page.get("Uploads", ())):
-                name = upload["Key"][len(prefix) :]
-                if upload["Key"].startswith(prefix) and "/" not in name:
-                    with suppress(NotFound):  # It ended meanwhile.
-                        if stat := self._sweep_one(upload, time.time() - min_age, dry_run):
-                            mark = f".modfs-upload-{zlib.crc32(upload['UploadId'].encode()):08x}"
-                            swept.append(Entry(f"{mark}-{name}", is_dir=False, stat=stat))
-        except (PermissionDenied, Unimplemented) as error:
-            _log.info("unfinished uploads in %s stay: %s", self.uri(path), error.message)
-        return swept
-
-    def _sweep_one(self, upload: Any, newest: float, dry_run: bool) -> FileStat | None:
-        which = {"Key": upload["Key"], "UploadId": upload["UploadId"]}
-        parts = [p for page in self._pages("list_parts", **which) for p in page.get("Parts", ())]
-        times = [upload.get("Initiated"), *(part["LastModified"] for part in parts)]
-        touched = max((moment.timestamp() for moment in times if moment), default=time.time())
-        if touched > newest:
-            return None
-        if not dry_run:
-            self._retried("abort_multipart_upload", **which)
-        return FileStat(sum(part["Size"] for part in parts), int(touched) * 10**9, is_dir=False)
+        prefix, is_amazon = f"{path}/".lstrip("/"), self._service == "amazon"
+        return list(sweeping.sweep(self._retried, prefix, min_age, dry_run, is_amazon))
 
     # Requests and replies.
 
@@ -227,13 +187,12 @@ class S3Bridge(MultipartStore):
         uri = self.uri(f"/{arguments.get('Key') or arguments.get('Prefix', '')}")
         return self.retrier.call(functools.partial(self.request, operation, **arguments), uri)
 
-    def _pages(self, operation: str, **arguments: Any) -> Iterator[Any]:
+    def _pages(self, **arguments: Any) -> Iterator[Any]:
         while True:
-            page = self._retried(operation, **arguments)
-            yield page
+            yield (page := self._retried("list_objects_v2", **arguments))
             if not page.get("IsTruncated"):
                 return
-            arguments |= {name: page[field] for name, field in _NEXT_PAGE[operation].items()}
+            arguments["ContinuationToken"] = page["NextContinuationToken"]
 
     @contextmanager
     def _get(
