@@ -37,7 +37,7 @@ def allocate_to_fill(size: int) -> memoryview:
 class PartPool:
     """The memory that the parts of all uploads may hold while they are sent in the background."""
 
-    BYTES = 128 * 1024 * 1024
+    BYTES = 80 * 1024 * 1024
     FEWEST_PARTS = 4  # Or the large parts of a huge file would go one by one.
 
     def __init__(self) -> None:
