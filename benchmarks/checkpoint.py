@@ -8,7 +8,7 @@ import shutil
 from functools import partial
 
 from benchmarks.formats import formats_for, require_equal, touched
-from benchmarks.harness import Bench, warm_cache, warm_memory
+from benchmarks.harness import Bench, release_heap, warm_cache, warm_memory
 from benchmarks.models import State, bert, gpt2, size_of
 
 
@@ -46,7 +46,7 @@ def _warm_load(bench: Bench, model: str, state: State) -> None:
         loads,
         at_most={"raw, two threads": 1.2},
         nbytes=size_of(state),
-        set_up=partial(warm_cache, root),
+        set_up=lambda: (warm_cache(root), release_heap()),
     )
     bench.compare(
         "The same, into memory that was just in use",

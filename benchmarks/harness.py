@@ -1,5 +1,6 @@
 """Times contenders side by side, and judges modfs by its ratios to them."""
 
+import ctypes
 import gc
 import statistics
 import tempfile
@@ -116,6 +117,12 @@ def warm_memory(nbytes: int) -> None:
     several times longer than for an ordinary page fault. This keeps that out of the timings.
     """
     np.ones(nbytes, np.uint8)
+
+
+def release_heap() -> None:
+    """Have `malloc` give up what the last contender freed, which a new process would not have."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def warm_cache(root: Path) -> None:
