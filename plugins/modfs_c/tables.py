@@ -68,6 +68,8 @@ class Tables(NamedTuple):
 
     def lacks(self, capabilities: Capability) -> str | None:
         """Say which slot one of these capabilities needs, if that is empty."""
+        if Capability.CLONE in capabilities:
+            return "the C ABI has no slot for CLONE"
         filled = {name for name, slot in vars(self.filesystem).items() if slot}
         filled |= {f"extension.{name}" for name, slot in vars(self.extension).items() if slot}
         for capability in capabilities:
