@@ -79,6 +79,8 @@ def governed_by(scheduler):
     def getpid():
         return scheduler.current.pid if scheduler.current else 1
 
+    claims = sys.modules.get("modfs.checkpoint.manager.claims")
+    getattr(claims, "_unshared", set()).clear()  # Another schedule may draw the same tokens.
     with (
         replaced(
             time, time=lambda: scheduler.now / 1e9, time_ns=lambda: scheduler.now, sleep=sleep
