@@ -372,8 +372,8 @@ class GuardedReader(RandomAccessFile):
     def open_direct(self, offset: int, length: int) -> RandomAccessFile | None:
         if self._location.mount.inherited:
             self._reopen()
-        if not isinstance(self._file, RandomAccessFile):
-            return None  # A look-alike lacks the default, or forwards it around its own reads.
+        if not (is_revised(self._location.fs) and isinstance(self._file, RandomAccessFile)):
+            return None  # It may have the method from a reader whose reads it changes.
         file = self._location.call(self._file.open_direct, offset, length)
         return None if file is None else GuardedReader(self._location, file)
 

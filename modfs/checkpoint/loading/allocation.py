@@ -14,8 +14,8 @@ from modfs.dtypes import DTYPES, Array
 
 _PAGE = mmap.PAGESIZE
 _HUGE_PAGE = 2 << 20
-_LARGE = 256 << 10
-"""From this size, an array loses little by having pages of its own."""
+_LARGE = _HUGE_PAGE
+"""A smaller array owns its data, and so can be resized."""
 _REGION_SIZE = 128 << 20
 _ALIGNMENT = 64
 """What JAX needs to take an array without a copy, and what PyTorch gives its own."""

@@ -191,6 +191,15 @@ def test_a_filesystem_in_memory_offers_no_direct_reader():
             assert reader.open_direct(0, 8 * MIB) is None
 
 
+def test_a_plugin_from_before_direct_reads_is_never_read_around(shard, monkeypatch):
+    fs = locate(shard).fs
+    with closing(locate(shard).open_read()) as file:
+        file.open_direct(0, SIZE).close()
+        decrypting = type("Decrypting", (type(fs),), {"open_read": type(fs).open_read})
+        monkeypatch.setattr(fs, "__class__", decrypting)
+        assert file.open_direct(0, SIZE) is None
+
+
 def test_a_look_alike_of_a_reader_is_never_read_around(shard):
     class Decrypting:
         def __getattr__(self, name):

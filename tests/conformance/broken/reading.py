@@ -23,6 +23,8 @@ class TakesShortReadForEnd(Flat):
 class RoundsDirectReads(Flat):
     """Starts a direct read where its page does."""
 
+    abi_revision = 2
+
     class Reader(Reader):
         def open_direct(self, offset, length):
             return self.fs.Direct(self.fs, self.path, self.fs.open_read(self.path))
