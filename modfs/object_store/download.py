@@ -47,10 +47,12 @@ class Download:
         prefer_huge_pages(buffer)
         crc = self._fill_ranges(offset, buffer, first, cancelled)
         if self.crc is not None and len(buffer) == self.stat.size:
+            before = None
             for _ in range(CHECKSUM_ATTEMPTS - 1):
-                if self._accepts(crc):
+                # Only bytes that come twice can show that the recorded checksum is the wrong one.
+                if crc == self.crc or (crc == before and self._accepts(crc)):
                     break
-                crc = self._fill_ranges(offset, buffer, None, cancelled)
+                before, crc = crc, self._fill_ranges(offset, buffer, None, cancelled)
             self.check(crc)
         return crc
 

@@ -20,18 +20,23 @@ def send_file(
     progress: Callable[[int], None],
     uri: str,
 ) -> None:
-    """Hand over the bytes that the file had on opening. It must stay open until they are sent."""
+    """Send as many bytes as the file had on opening, and report each part once it has arrived."""
     # An object is not worth fetching twice, as a `FileRange` is: for its checksum, and to be sent.
     range_size = None if isinstance(reader, Reader) else transfer.range_size
     offset, total = 0, reader.stat.size
-    while offset < total:
-        size = min(range_size or next_size(), total - offset)
-        if range_size:
-            transfer.send_range(FileRange(reader, offset, size, uri))
+    on_their_way: dict[int, int] = {}
+    while offset < total or on_their_way:
+        if offset == total:
+            transfer.wait_for_one()
         else:
-            transfer.send_filled(size, partial(_fill, reader, offset, uri))
-        offset += size
-        progress(size)
+            size = on_their_way[transfer.count] = min(range_size or next_size(), total - offset)
+            if range_size:
+                transfer.send_range(FileRange(reader, offset, size, uri))
+            else:
+                transfer.send_filled(size, partial(_fill, reader, offset, uri))
+            offset += size
+        for number in [each for each in on_their_way if not transfer.is_sending(each)]:
+            progress(on_their_way.pop(number))
 
 
 def _fill(

@@ -123,11 +123,14 @@ class Transfer:
     def range_size(self) -> int | None:
         return self._upload.range_size if publishing.keeps_write_ids(self._store) else None
 
+    def is_sending(self, number: int) -> bool:
+        return number in self._senders
+
     def send_lent(self, parts: list[memoryview]) -> None:
         """Send memory that is the caller's, and return when it is not needed any more."""
         numbers = [self._start(partial(self._put, part)) for part in parts]
-        while any(number in self._senders for number in numbers):
-            self._wait_for_one()
+        while any(map(self.is_sending, numbers)):
+            self.wait_for_one()
 
     def send_own(self, part: memoryview) -> memoryview:
         """Send a part in the background if the process can spare that much. Return a free one."""
@@ -157,7 +160,7 @@ class Transfer:
 
     def finish(self) -> None:
         while self._senders:
-            self._wait_for_one()
+            self.wait_for_one()
         part_pool.trim()
         was_told = False
 
@@ -191,9 +194,9 @@ class Transfer:
     def _borrow(self, size: int) -> memoryview | None:
         """Wait for a part's turn and its memory. None means that other uploads hold it all."""
         while len(self._senders) >= self._most:
-            self._wait_for_one()
+            self.wait_for_one()
         while (part := part_pool.take(size)) is None and self._senders:
-            self._wait_for_one()
+            self.wait_for_one()
         return part
 
     def _start(
@@ -203,7 +206,7 @@ class Transfer:
         prepare: Callable[[], None] = lambda: None,
     ) -> int:
         while len(self._senders) >= self._most:
-            self._wait_for_one()
+            self.wait_for_one()
         number = self.count
 
         def send() -> None:
@@ -235,7 +238,7 @@ class Transfer:
             self._sent[number] = Fingerprint.of(part)
         return receipt
 
-    def _wait_for_one(self) -> None:
+    def wait_for_one(self) -> None:
         sender = self._senders.pop(self._ended.get())
         if sender.is_alive():
             sender.join()  # Its frame holds a view of memory that may be the caller's.

@@ -209,4 +209,14 @@ def test_a_checksum_that_the_store_disowns_is_no_damage():
     store.store("a", b"ours")
     store.objects["a"] = b"else", *store.objects["a"][1:]
     store.vouches_for_checksum = lambda key: False
-    assert (store.read_bytes("/a", 0, None), store.calls["read"]) == (b"else", 1)
+    assert (store.read_bytes("/a", 0, None), store.calls["read"]) == (b"else", 2)
+
+
+def test_one_bad_reply_is_read_again_even_if_the_store_doubts_its_checksum():
+    store = FiveCalls()
+    store.store("a", b"ours")
+    sound = store.objects["a"]
+    store.objects["a"] = b"else", *sound[1:]
+    store.after["read"].append(lambda: store.objects.update(a=sound))
+    store.vouches_for_checksum = lambda key: False
+    assert store.read_bytes("/a", 0, None) == b"ours"

@@ -1,9 +1,11 @@
 """Streaming in parts, and the truth about a write whose reply was lost."""
 
 import _thread
+import itertools
 import os
 import signal
 import threading
+import time
 
 import pytest
 
@@ -276,6 +278,13 @@ class TestACopy:
         (store := WithIds()).after["part"].append(lost())
         copy(local, store)
         assert (content(store), store.calls["part"]) == (LARGE * 3, 4)
+
+    def test_reports_only_the_parts_that_have_arrived(self, local):
+        store, leads = NineCalls(), []
+        store.before["part"] += [lambda: time.sleep(0.02)] * 4
+        store.after["part"] += [lambda: leads.append(-1)] * 99
+        copy(local, store, lambda count: leads.append(1))
+        assert max(itertools.accumulate(leads)) == sum(leads) == 0
 
     @pytest.mark.parametrize("size", [0, 5000, 10_499])
     def test_of_a_source_that_shrinks_publishes_nothing(self, local, size):
