@@ -183,7 +183,8 @@ def test_one_reader_serves_large_reads_at_once(root: str) -> None:
         at_once(3, read)
 
     with closing(locate(f"{root}/file").open_read()) as file:
-        for size in 5 * KIB, 70 * KIB, 300 * KIB, MIB + 1, 5 * MIB, 32 * MIB + 1:
+        # A race that only large reads meet needs more than two chances to show.
+        for size in 5 * KIB, 70 * KIB, 300 * KIB, MIB + 1, *[5 * MIB] * 5, 32 * MIB + 1:
             read_together(size)
 
 
