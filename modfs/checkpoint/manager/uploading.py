@@ -62,7 +62,7 @@ def _send(held: HeldIndex, number: int, bucket: Run, owed: Container[int], rewin
     directory = bucket.directory(number)
     # It is given no shards to delete on failure: the job that takes over uploads the same names.
     with Transaction(directory, overwrite=True, fenced=begun.fenced) as transaction:
-        _bring_shards(held, directory, _twins(held, number, bucket, begun))
+        _bring_shards(held, directory, _twins(held, bucket, begun))
         transaction.check(index.shards())
         transaction.commit(held.data)
     bucket.survey.give_verdict(number, index.save_id, True)
@@ -71,8 +71,8 @@ def _send(held: HeldIndex, number: int, bucket: Run, owed: Container[int], rewin
     bucket.writer.finish(number, begun, to_come)
 
 
-def _twins(held: HeldIndex, number: int, bucket: Run, begun: BegunSave) -> dict[str, Location]:
-    if all(expected.origin in (None, name) for name, expected in held.expected.items()):
+def _twins(held: HeldIndex, bucket: Run, begun: BegunSave) -> dict[str, Location]:
+    if all(expected.origin in ("", name) for name, expected in held.expected.items()):
         return {}
     good = [n for n, step in bucket.survey.steps().items() if step.status is Status.GOOD]
     return twins.find_twins(bucket.survey.root, good, begun.neighbour)
@@ -82,7 +82,7 @@ def _bring_shards(held: HeldIndex, directory: Location, found: dict[str, Locatio
     def bring(name: str) -> None:
         source, copy = held.location.parent.child(name), directory.child(name)
         expected = held.expected[name]
-        twin = found.get(expected.origin or "")
+        twin = found.get(expected.origin)
         # A file of that name may be one that an earlier attempt has committed.
         is_new = twin and not copy.stat_if_any()
         if not (twin and is_new and twins.clone_twin(twin, source, copy, expected, lambda: None)):
