@@ -13,7 +13,8 @@ from dataclasses import replace
 from urllib.parse import quote, urlencode
 
 from modfs.errors import AlreadyExists, Changed, DataLoss, Error, NotFound, Unavailable
-from modfs.object_store import FileRange, Transient, content_type, crc32c
+from modfs.object_store import Transient, content_type, crc32c
+from modfs_gcs.client.network import Sliceable
 from modfs_gcs.client.objects import Condition, Draft, Json, Object, new_id
 from modfs_gcs.client.transport import Transport, parse_json
 
@@ -90,10 +91,17 @@ class Bucket:
 
     # Making objects.
 
-    def insert(self, draft: Draft, data: memoryview | FileRange) -> Object:
+    def insert(self, draft: Draft, data: memoryview) -> Object:
         """Try once to store an object with one request."""
-        crc, boundary = crc_of(data), new_id()
-        resource = {**draft.describe(), "crc32c": crc32c.encode(crc)}
+        crc = crc32c.extend(0, data)
+        draft.made = self.checked(self.post(draft, data, crc), crc)
+        return draft.made
+
+    def post(self, draft: Draft, data: Sliceable, crc: int | None) -> Object:
+        """Make the request of `insert`. Without `crc`, the server stores whatever arrives."""
+        resource, boundary = draft.describe(), new_id()
+        if crc is not None:
+            resource["crc32c"] = crc32c.encode(crc)
         opening = (
             f"--{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n"
             f"{json.dumps(resource)}\r\n"
@@ -107,8 +115,7 @@ class Bucket:
                 reply = self.transport.send("POST", url, uri, headers=headers, body=body)
         except DataLoss as error:
             raise Transient(error.message, damaged=True) from error
-        draft.made = self.checked(Object.parse(parse_json(reply)), crc)
-        return draft.made
+        return Object.parse(parse_json(reply))
 
     def store(self, draft: Draft, data: memoryview) -> Object:
         return self.make(draft, lambda: self.insert(draft, data))
@@ -192,10 +199,12 @@ class Bucket:
         """Say what the refusal of a request to `upload_url` means."""
         try:
             yield
-        except Changed as error:
+        except (Changed, NotFound) as error:
+            if error.uri != self.uri(draft.key):  # It is about the file that was being sent.
+                raise
+            if isinstance(error, NotFound):
+                raise self.missing(draft.key) from error
             raise self.missed(draft.key, draft.condition) from error
-        except NotFound as error:
-            raise self.missing(draft.key) from error
 
     def checked(self, stored: Object, crc: int) -> Object:
         """Return what an upload made, unless a server that ignores checksums took damaged bytes."""
@@ -283,10 +292,6 @@ class Bucket:
         body = () if document is None else (json.dumps(document).encode(),)
         reply = self.transport.send(method, url, self.uri(key), headers=JSON_HEADERS, body=body)
         return parse_json(reply)
-
-
-def crc_of(data: memoryview | FileRange) -> int:
-    return data.crc32c() if isinstance(data, FileRange) else crc32c.extend(0, data)
 
 
 def object_path(key: str) -> str:

@@ -11,16 +11,15 @@ import logging
 import re
 import ssl
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import urllib3
 
 from modfs.errors import Error, InvalidArgument, PermissionDenied, Unavailable
-from modfs.object_store import FileRange, Transient, network
+from modfs.object_store import Transient, network
 from modfs_gcs.options import Options
 
 _E = TypeVar("_E", bound=BaseException)
-Body = Sequence[bytes | memoryview | FileRange]
 Reply = urllib3.BaseHTTPResponse
 
 PIECE_SIZE = 1024 * 1024
@@ -40,6 +39,17 @@ _NOT_TLS = re.compile(r"WRONG_VERSION_NUMBER|UNKNOWN_PROTOCOL")
 # Neither http.client nor PySocks gives a proxy's answer other than as text.
 _LOGIN_REFUSED = re.compile(r"Tunnel connection failed: 40[17]|SOCKS5 authentication")
 _HOST_FORBIDDEN = re.compile(r"Tunnel connection failed: 40[35]|Connection not allowed by ruleset")
+
+
+class Sliceable(Protocol):
+    """A stretch of a request's body. Each time that it is sent, it is taken in order from 0."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> bytes | memoryview: ...
+
+
+Body = Sequence[Sliceable]
 
 
 class Route:

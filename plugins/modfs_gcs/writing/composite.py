@@ -9,10 +9,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from modfs.errors import AlreadyExists, Error, NotFound, PermissionDenied
-from modfs.object_store import FileRange, Upload
+from modfs.object_store import FileRange, Transient, Upload, crc32c
 from modfs.threads import map_in_threads
-from modfs_gcs.client.api import Bucket, crc_of
+from modfs_gcs.client.api import Bucket
 from modfs_gcs.client.batch import delete_in_batches
+from modfs_gcs.client.network import PIECE_SIZE
 from modfs_gcs.client.objects import ABSENT, Draft, Object
 from modfs_gcs.writing.staging import on_behalf_of, staging_key
 
@@ -62,6 +63,28 @@ class Composer:
         return True
 
 
+class _Summed:
+    """A part that gathers the checksum of the bytes that are taken from it."""
+
+    def __init__(self, data: memoryview | FileRange) -> None:
+        self._data = data
+        self._taken = self.crc = 0
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __getitem__(self, span: slice) -> memoryview:
+        if not span.start:  # A redirect or a fresh token has it sent again.
+            self._taken = self.crc = 0
+        piece = self._data[span]
+        self._taken, self.crc = self._taken + len(piece), crc32c.extend(self.crc, piece)
+        return piece
+
+    def take_rest(self) -> None:
+        while self._taken < len(self):
+            self[self._taken : self._taken + PIECE_SIZE]
+
+
 class _CompositeUpload(Upload):
     """Every 32 neighbours are joined as soon as they are there, and so are 32 such joins.
 
@@ -84,12 +107,8 @@ class _CompositeUpload(Upload):
     def put_part(self, number: int, data: memoryview | FileRange) -> None:
         if number not in self._drafts:
             self._drafts[number] = self._new_draft()
-        draft = self._drafts[number]
         with on_behalf_of(self._uri):
-            try:
-                part = self._bucket.insert(draft, data)
-            except AlreadyExists:  # An earlier attempt has landed.
-                part = self._bucket.checked(self._bucket.get(draft.key), crc_of(data))
+            part = self._stage(self._drafts[number], data)
             del self._drafts[number]
             self._add(range(number, number + 1), part)
 
@@ -105,6 +124,20 @@ class _CompositeUpload(Upload):
 
     def abort(self) -> None:
         self._discard(list(self._staged))
+
+    def _stage(self, draft: Draft, data: memoryview | FileRange) -> Object:
+        """Nobody sees a part, so it is checked once it is stored, and need be read only once."""
+        summed = _Summed(data)
+        try:
+            part = self._bucket.post(draft, summed, crc=None)
+        except AlreadyExists:  # An earlier attempt has landed.
+            part = self._bucket.get(draft.key)
+            summed.take_rest()
+        if part.crc not in (summed.crc, None):
+            self._bucket.delete_exactly(part)
+            message = f"a part with CRC32C {summed.crc:08x} arrived with {part.crc:08x}"
+            raise Transient(message, damaged=True)
+        return part._replace(crc=summed.crc)
 
     def _add(self, run: range, stored: Object) -> None:
         width = len(run)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from modfs.errors import Changed, Error
+from modfs.errors import Error
 from modfs_gcs.client.objects import LONGEST_KEY, new_id
 
 STAGING_PREFIX = ".modfs-staging-"
@@ -32,6 +32,6 @@ def on_behalf_of(uri: str) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        if not isinstance(error, Changed) or is_staging(error.uri or ""):  # Or it is the source's.
+        if error.uri is None or is_staging(error.uri):  # Or it is the source's.
             error.uri = uri
         raise

@@ -1,19 +1,20 @@
 """Files of any size, as parts that are joined at most 32 at a time."""
 
+import errno
 import json
+import os
 import random
 import time
 
 import pytest
 
 import modfs
-from modfs.errors import Changed, PermissionDenied, Unavailable
-from modfs.object_store import FileRange
+from modfs.errors import Changed, DataLoss, PermissionDenied, Unavailable
 from modfs_gcs import filesystem
 from modfs_gcs.writing import composite
-from tests.plugins.gcs.relay import refuses
-from tests.servers.faults import resets
-from tests.servers.relay import passes
+from tests.plugins.gcs.relay import answers, refuses
+from tests.servers.faults import flips_request, loses_reply, resets
+from tests.servers.relay import Reply, passes
 
 PART = 100
 
@@ -147,14 +148,62 @@ def test_local_file_is_sent_from_the_disk_and_again_after_a_fault(site, relay, l
     assert (site.keys(), site.get("f"), relay.is_spent) == (["f"], content(2500), True)
 
 
-@pytest.mark.parametrize("becomes", [b"", bytes(250_000)], ids=["shorter", "other"])
-def test_local_file_that_changes_after_its_checksum_is_changed(site, local, monkeypatch, becomes):
-    def then_change(part, checksum=FileRange.crc32c):
-        crc = checksum(part)
-        local.write_bytes(becomes)
-        return crc
-
-    monkeypatch.setattr(FileRange, "crc32c", then_change)
+def test_local_file_that_shrinks_before_a_retry_is_changed(site, relay, local):
+    relay.on("uploadType=multipart", passes, loses_reply(lambda: local.write_bytes(b"")))
     with pytest.raises(Changed, match="while it was copied"):
         modfs.copy(local, site / "f")
     assert site.keys() == []
+
+
+def test_local_file_that_cannot_be_read_is_named_and_not_retried(site, relay, local, monkeypatch):
+    def fails(*arguments):
+        raise OSError(errno.EIO, "the disk is failing")
+
+    monkeypatch.setattr(os, "preadv", fails)
+    site.configure(retry_deadline=1)
+    with pytest.raises(modfs.errors.Error) as caught:
+        modfs.copy(local, site / "f")
+    assert (caught.value.uri, site.keys()) == (str(local), [])
+    assert "connection" not in str(caught.value)
+
+
+def flips_and_loses_reply(request, forward):
+    flips_request(request, forward)
+
+
+@pytest.mark.parametrize("fault", [flips_request, flips_and_loses_reply])
+def test_part_that_is_damaged_on_the_way_is_sent_again(site, relay, local, fault):
+    relay.on("uploadType=multipart", passes, fault)
+    modfs.copy(local, site / "f")
+    assert (site.keys(), site.get("f"), relay.is_spent) == (["f"], content(2500), True)
+
+
+def test_parts_that_are_always_damaged_replace_nothing(site, relay, local):
+    site.put("f", b"old")
+    relay.on("uploadType=multipart", passes, *[flips_request] * 15)
+    with pytest.raises(DataLoss, match="CRC32C") as caught:
+        modfs.copy(local, site / "f")
+    assert (caught.value.uri, site.keys(), site.get("f")) == (site / "f", ["f"], b"old")
+
+
+def test_damaged_part_whose_reply_has_no_checksum_is_refused_by_the_join(site, relay, local):
+    def hides_damage(request, forward):
+        described = json.loads(flips_request(request, forward).body)
+        del described["crc32c"]
+        return answers(described)(request, forward)
+
+    site.put("f", b"old")
+    relay.on("uploadType=multipart", passes, hides_damage)
+    with pytest.raises(DataLoss):
+        modfs.copy(local, site / "f")
+    assert (site.keys(), site.get("f")) == (["f"], b"old")
+
+
+def test_part_that_is_redirected_is_summed_once(site, relay, local):
+    relay.on(
+        "uploadType=multipart",
+        passes,
+        lambda request, forward: Reply(307, b"", {"Location": request.path}),
+    )
+    modfs.copy(local, site / "f")
+    assert (site.get("f"), len(relay.seen("DELETE"))) == (content(2500), 1)  # That is the probe.
