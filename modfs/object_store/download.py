@@ -92,19 +92,18 @@ class Download:
         first: Receive | None,
         cancelled: threading.Event | None,
     ) -> int:
-        def fill(start: int) -> int:
-            part = buffer[start : start + RANGE_SIZE]
+        def fill(span: range) -> int:
+            part = buffer[span.start : span.stop]
             backoff = Backoff(self.store.retrier, self._uri, cancelled)
-            self._fill_range(offset + start, part, None if start else first, backoff)
+            self._fill_range(offset + span.start, part, None if span.start else first, backoff)
             return 0 if self.crc is None else crc32c.extend(0, part)
 
         if len(buffer) <= RANGE_SIZE:
-            return fill(0)
-        starts = range(0, len(buffer), RANGE_SIZE)
-        parts = map_in_threads(fill, starts, min(self.store.concurrency, _MOST_RANGES))
-        crc = 0
-        for start, part in zip(starts, parts, strict=True):
-            crc = crc32c.combine(crc, part, min(RANGE_SIZE, len(buffer) - start))
+            return fill(range(len(buffer)))
+        threads = min(self.store.concurrency, _MOST_RANGES)
+        spans, crc = _cut(range(len(buffer)), threads), 0
+        for span, part in zip(spans, map_in_threads(fill, spans, threads), strict=True):
+            crc = crc32c.combine(crc, part, len(span))
         return crc
 
     def _fill_range(
@@ -132,6 +131,17 @@ class Download:
         if silences == _MOST_SILENCES or not issubclass(Transient, self.store.retrier.errors):
             raise Unavailable(message, self._uri)
         backoff.wait(Transient(message))
+
+
+def _cut(whole: range, threads: int) -> list[range]:
+    """Cut a read into ranges. They grow fourfold before a thread takes a second, which costs more.
+
+    The first does not grow, since it may have been asked for before the size was known.
+    """
+    rest = whole[RANGE_SIZE:]
+    share = -(-len(rest) // max(threads - 1, 1))
+    size = min(max(share, RANGE_SIZE), 4 * RANGE_SIZE)
+    return [whole[:RANGE_SIZE], *(rest[at : at + size] for at in range(0, len(rest), size))]
 
 
 def read_latest(store: KeyCalls, key: str, offset: int, length: int | None) -> bytes | None:

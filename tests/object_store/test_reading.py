@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from modfs.errors import Changed, DataLoss, IsADirectory, NotFound, Unavailable
-from modfs.object_store import StoreOptions, content_type, crc32c
+from modfs.object_store import StoreOptions, content_type, crc32c, download
 from tests.object_store.stores import MIB, FiveCalls, lost
 
 LARGE = os.urandom(MIB) * 40 + b"end"
@@ -33,6 +33,14 @@ def test_a_large_read_goes_in_ranges_side_by_side():
     store.before["read"] += [together.wait] * 3
     assert store.read_bytes("/a", 0, None) == LARGE
     assert store.calls["read"] == 3
+
+
+@pytest.mark.parametrize(("mebibytes", "requests"), [(16, 16), (31, 16), (61, 16), (62, 17)])
+def test_ranges_grow_fourfold_before_a_thread_takes_two(monkeypatch, mebibytes, requests):
+    monkeypatch.setattr(download, "RANGE_SIZE", MIB)
+    store = holding(data := os.urandom(mebibytes * MIB), options=StoreOptions())
+    assert store.read_bytes("/a", 0, None) == data
+    assert store.calls["read"] == requests
 
 
 def test_a_store_of_concurrency_1_is_read_by_the_calling_thread_alone():
