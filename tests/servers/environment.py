@@ -5,6 +5,13 @@ import socket
 from contextlib import contextmanager
 
 ACCESS_KEY, SECRET_KEY, REGION = "dummy-key", "dummy-secret", "us-east-1"
+AWS_ACCOUNT = {
+    "AWS_ACCESS_KEY_ID": ACCESS_KEY,
+    "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
+    "AWS_DEFAULT_REGION": REGION,
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+"""With these and an endpoint, a client has no reason to look for credentials."""
 
 _INHERITED = ("AWS_", "AZURE_", "IDENTITY_", "MSI_", "MODFS_S3_", "MODFS_AZ_", "MODFS_ABFS")
 
@@ -35,11 +42,8 @@ def sealed_environment():
         dead_end.bind(("127.0.0.1", 0))
         nowhere = f"127.0.0.1:{dead_end.getsockname()[1]}"
         values = {name: None for name in os.environ if name.startswith(_INHERITED)} | {
-            "AWS_ACCESS_KEY_ID": ACCESS_KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
-            "AWS_DEFAULT_REGION": REGION,
+            **AWS_ACCOUNT,
             "AWS_ENDPOINT_URL": f"http://{nowhere}",
-            "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://{nowhere}",
             "AWS_CONFIG_FILE": os.devnull,
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,

@@ -19,7 +19,14 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from tests.servers.environment import ACCESS_KEY, REGION, SECRET_KEY, sealed_environment, variables
+from tests.servers.environment import (
+    ACCESS_KEY,
+    AWS_ACCOUNT,
+    REGION,
+    SECRET_KEY,
+    sealed_environment,
+    variables,
+)
 from tests.servers.install import installed
 
 BUCKET = "bucket"
@@ -68,7 +75,7 @@ class S3Server(Server):
 
     @property
     def environment(self):
-        return {"AWS_ENDPOINT_URL": self.url}
+        return {**AWS_ACCOUNT, "AWS_ENDPOINT_URL": self.url}
 
     def client(self, **config):
         """A boto3 client. The arguments are those of botocore's `Config`."""
