@@ -56,10 +56,10 @@ def laboratory():
         stack.enter_context(replaced_in_modfs("local_threads", lambda: 2))
         if "modfs.checkpoint.saving.heartbeat" in sys.modules:  # Release 8cec030 has none.
             stack.enter_context(replaced_in_modfs("Heartbeat", _NoHeartbeat))
-        if uploads := sys.modules.get("modfs.checkpoint.manager.uploads"):
+        if backlog := sys.modules.get("modfs.checkpoint.manager.tiers.backlog"):
             stack.enter_context(replaced_in_modfs("MIN_STILL_SIZE", 1))
-            stack.enter_context(replaced(uploads, PAUSE=0))
-            stack.enter_context(mock.patch.object(uploads.Uploads, "_start", _upload_now_or_later))
+            stack.enter_context(replaced(backlog, PAUSE=0))
+            stack.enter_context(mock.patch.object(backlog.Backlog, "_start", _upload_now_or_later))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
@@ -101,12 +101,12 @@ class _NoHeartbeat:
         pass
 
 
-def _upload_now_or_later(uploads):
+def _upload_now_or_later(backlog):
     """Stand in for the thread: it gets through its work at once, or not before somebody waits."""
     if stores.Stores.active.scheduler.dice.random() < 0.4:
-        uploads._work(is_patient=False)
+        backlog._work(is_patient=False)
     else:
-        uploads._has_thread = False
+        backlog._has_thread = False
 
 
 def _map_in_any_order(function, items, threads):

@@ -11,8 +11,8 @@ import modfs
 from modfs import checkpoint
 from modfs.checkpoint import Manager
 from modfs.checkpoint.manager.survey import Survey
-from modfs.checkpoint.manager.tiers import TieredRun
-from modfs.checkpoint.manager.uploads import Uploads
+from modfs.checkpoint.manager.tiers.backlog import Backlog
+from modfs.checkpoint.manager.tiers.run import TieredRun
 from modfs.checkpoint.saving.incremental import cloning
 from modfs.errors import Unavailable
 from modfs_posix import system
@@ -184,7 +184,7 @@ SABOTAGED_OPTIONS = {
     ),
     "ignores the lag": (
         on_hosts((HOSTS[0], save, save, save)),
-        (Uploads, "wait", lambda *arguments, **keywords: None),
+        (Backlog, "wait", lambda *arguments, **keywords: None),
         Invariant.SAVES_STAY,
     ),
 }
@@ -194,7 +194,7 @@ SABOTAGED_OPTIONS = {
 def test_sabotage_of_an_option_is_caught(case, disk):
     schedule, sabotage, invariant = SABOTAGED_OPTIONS[case]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Uploads, "_start", lambda self: None)
+        patch.setattr(Backlog, "_start", lambda self: None)
         assert broken_by(schedule, disk) is None
         patch.setattr(*sabotage)
         assert broken_by(schedule, disk) is invariant

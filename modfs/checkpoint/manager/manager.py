@@ -23,7 +23,7 @@ from modfs.checkpoint.manager.run import Request, Run
 from modfs.checkpoint.manager.schedule import Schedule, seconds
 from modfs.checkpoint.manager.sigterm import SigtermWatch
 from modfs.checkpoint.manager.steps import Status, Step
-from modfs.checkpoint.manager.tiers import TieredRun
+from modfs.checkpoint.manager.tiers.run import TieredRun
 from modfs.checkpoint.saving.calls import stage_then
 from modfs.checkpoint.saving.pipeline import take
 from modfs.checkpoint.saving.queue import lane_of, release_staging, wait_for_earlier_saves

@@ -5,12 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from modfs.caller import warn
 from modfs.checkpoint.format.names import abridge
 from modfs.checkpoint.manager.claims import Fence
-from modfs.checkpoint.manager.local import LocalTier
 from modfs.checkpoint.manager.steps import Status, Step
 from modfs.checkpoint.manager.survey import Survey
 from modfs.checkpoint.protocols.team import Team
@@ -26,7 +25,7 @@ _ANOTHER_TOOLS = re.compile(
 )
 
 
-class _Sighting(NamedTuple):
+class Sighting(NamedTuple):
     """A step as a resume sees it. It crosses between ranks as JSON."""
 
     number: int
@@ -35,28 +34,40 @@ class _Sighting(NamedTuple):
     """`readable`, `unfinished`, `lost` if only its index is, or `void`."""
     is_local: bool = False
 
+    @classmethod
+    def of(cls, step: Step) -> Self:
+        if step.status is Status.DISCARDED or step.is_stray or not step.entries:
+            state = "void"
+        elif step.has_index or step.status is Status.GOOD:
+            state = "readable"
+        else:
+            state = "unfinished" if step.status is Status.UNFINISHED else "lost"
+        return cls(step.number, step.save_id, state)
+
     def __str__(self) -> str:
         return f"{'the local copy of ' * self.is_local}step {self.number}"
+
+
+Damage: TypeAlias = dict[Sighting, DataLoss]
+"""The steps that a resume has read and found damaged."""
 
 
 class RunReader:
     """Each rank has one. Only rank 0's looks at the run."""
 
-    def __init__(
-        self, fence: Fence, survey: Survey, team: Team, local: LocalTier | None = None
-    ) -> None:
-        self._fence, self._survey, self._team, self._local = fence, survey, team, local
+    def __init__(self, fence: Fence, survey: Survey, team: Team) -> None:
+        self._fence, self._survey, self._team = fence, survey, team
         self._uri = fence.root.uri
 
     def read_latest(self, read: Callable[[int, Location], Any]) -> tuple[int, Any] | None:
         """Return the newest step that `read` finds sound in its directory, and what it returned."""
-        damage: dict[_Sighting, DataLoss] = {}
-        vanished: list[_Sighting] = []
-        skipped: list[_Sighting] = []
+        damage: Damage = {}
+        vanished: list[Sighting] = []
+        skipped: list[Sighting] = []
         try:
             while len(vanished) < _ATTEMPTS:
                 rows = self._team.by_leader(lambda: self._sight(damage))
-                skipped = [_Sighting(*row) for row in rows]
+                skipped = [Sighting(*row) for row in rows]
                 if not skipped or skipped[-1].state != "readable" or skipped[-1] in damage:
                     self._explain_absence(skipped, damage)
                     return None
@@ -84,13 +95,13 @@ class RunReader:
                     uri = self._directory(step).uri
                     warn(f"skipping {step}, which is unfinished: {uri} has no index")
 
-    def _survey_of(self, step: _Sighting) -> Survey:
-        return self._local.survey if self._local and step.is_local else self._survey
+    def _survey_of(self, step: Sighting) -> Survey:
+        return self._survey
 
-    def _directory(self, step: _Sighting) -> Location:
+    def _directory(self, step: Sighting) -> Location:
         return self._survey_of(step).directory(step.number)
 
-    def _explain_absence(self, steps: list[_Sighting], damage: dict[_Sighting, DataLoss]) -> None:
+    def _explain_absence(self, steps: list[Sighting], damage: Damage) -> None:
         if errors := [error for step in steps if (error := self._damage_of(step, damage))]:
             message = f"every committed step is damaged ({len(errors)} in all); the newest"
             raise DataLoss(f"{message}: {errors[0]}", self._uri) from errors[0]
@@ -102,64 +113,47 @@ class RunReader:
                 "to go on from one of these, load it yourself, or convert it into one"
             )
 
-    def _damage_of(self, step: _Sighting, damage: dict[_Sighting, DataLoss]) -> DataLoss | None:
+    def _damage_of(self, step: Sighting, damage: Damage) -> DataLoss | None:
         if step.state != "lost":
             return damage.get(step)
         return DataLoss("the step was committed, but its index is gone", self._directory(step).uri)
 
-    def _sight(self, damage: dict[_Sighting, DataLoss]) -> list[_Sighting]:
+    def _sight(self, damage: Damage) -> list[Sighting]:
         """Return the steps from the newest down to one worth reading, as two looks agree on them.
 
         A step that seems unfinished or gone may have just been pruned, and one listing can miss
         both a new step and the one that it replaces.
         """
-        previous, look = None, self._look_at_both if self._local else self._look
+        previous = None
         for _ in range(_ATTEMPTS):
-            sightings, is_certain = look(damage, is_first=previous is None and not damage)
+            sightings, is_certain = self._look(damage, is_first=previous is None and not damage)
             if is_certain or sightings == previous:
                 return sightings
             previous = sightings
         raise Changed(f"the run changed during each of {_ATTEMPTS} looks at it", self._uri)
 
-    def _look_at_both(
-        self, damage: dict[_Sighting, DataLoss], *, is_first: bool
-    ) -> tuple[list[_Sighting], bool]:
-        """Merge the two tiers' steps. Of one number, the local copy comes first."""
-        assert self._local
-        self._local.look()
-        there, _ = self._look(damage, is_first=is_first)
-        numbers = {step.number for step in there}
-        here = [
-            _sighting(step)._replace(is_local=True)
-            for step in self._local.judge(self._fence, self._survey).values()
-            if step.is_committed or step.number not in numbers
-        ]
-        sightings = []
-        for step in sorted([*here, *there], key=lambda step: -step.number):
-            sightings.append(step)
-            if step.state == "readable" and step not in damage:
-                break
-        return sightings, False
+    def _look(self, damage: Damage, *, is_first: bool) -> tuple[list[Sighting], bool]:
+        """Return the steps that `_sight` wants, and whether this one look is enough."""
+        self._survey.note_claims(is_first=is_first)
+        return self._look_at_steps(damage)
 
-    def _look(
-        self, damage: dict[_Sighting, DataLoss], *, is_first: bool
-    ) -> tuple[list[_Sighting], bool]:
+    def _look_at_steps(self, damage: Damage) -> tuple[list[Sighting], bool]:
         fence, survey = self._fence, self._survey
-        survey.note_claims(is_first=is_first)
         survey.list_steps()
-        sightings: list[_Sighting] = []
+        sightings: list[Sighting] = []
         judged: dict[int, Step] = {}
         for number in reversed(survey.numbers):
-            if number not in judged or _is_open(_sighting(judged[number]), damage):
+            if number not in judged or _is_open(Sighting.of(judged[number]), damage):
                 judged = self._judge(number)
-            sightings.append(sighting := _sighting(step := judged[number]))
+            sightings.append(sighting := Sighting.of(step := judged[number]))
             if sighting.state == "readable" and sighting not in damage:
                 is_newest = len(sightings) == 1 and self._epoch_of(step) == fence.noted
                 nobody_prunes = bool(fence.held or (step.stamp and step.stamp.keeps_all))
                 return sightings, is_newest and nobody_prunes
         has_latecomer = any(step.state == "void" and step.save_id for step in sightings)
         if has_latecomer and survey.accept_latecomers():  # A replaced job's step beats none.
-            return self._look(damage, is_first=False)
+            survey.note_claims(is_first=False)
+            return self._look_at_steps(damage)
         return sightings, False
 
     def _judge(self, number: int) -> dict[int, Step]:
@@ -177,16 +171,6 @@ class RunReader:
         return self._fence.epoch_of(*step.stamp[:2]) if step.stamp else None
 
 
-def _is_open(sighting: _Sighting, damage: dict[_Sighting, DataLoss]) -> bool:
+def _is_open(sighting: Sighting, damage: Damage) -> bool:
     """Whether another look at a step could change what a resume does with it."""
     return sighting.state != "void" and sighting not in damage
-
-
-def _sighting(step: Step) -> _Sighting:
-    if step.status is Status.DISCARDED or step.is_stray or not step.entries:
-        state = "void"
-    elif step.has_index or step.status is Status.GOOD:
-        state = "readable"
-    else:
-        state = "unfinished" if step.status is Status.UNFINISHED else "lost"
-    return _Sighting(step.number, step.save_id, state)

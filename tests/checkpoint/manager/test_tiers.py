@@ -8,7 +8,7 @@ import pytest
 import modfs
 from modfs import checkpoint
 from modfs.checkpoint import Manager
-from modfs.checkpoint.manager import uploads
+from modfs.checkpoint.manager.tiers import backlog
 from modfs.checkpoint.saving.incremental import dealing
 from modfs.errors import (
     DataLoss,
@@ -29,7 +29,7 @@ INDEX = "model.safetensors.index.json"
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(uploads, "PAUSE", 0.01)
+    monkeypatch.setattr(backlog, "PAUSE", 0.01)
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def down(uri, error=Unavailable):
 @contextmanager
 def held_back():
     """Upload only when somebody waits, so that a manager which is dropped is as if killed."""
-    with mock.patch.object(uploads.Uploads, "_start"):
+    with mock.patch.object(backlog.Backlog, "_start"):
         yield
 
 

@@ -17,7 +17,7 @@ PAUSE = 1.0
 _log = logging.getLogger("modfs.checkpoint")
 
 
-class Uploads:
+class Backlog:
     """A step is *owed* until it has arrived, or a later one has arrived in its stead.
 
     There is one attempt at a time. Whoever waits makes it, if the thread does not.

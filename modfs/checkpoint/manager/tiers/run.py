@@ -15,13 +15,13 @@ from modfs.caller import warn
 from modfs.checkpoint.frameworks.flatten import FlatState
 from modfs.checkpoint.manager.claims import Fence
 from modfs.checkpoint.manager.history import StepInfo, describe_step
-from modfs.checkpoint.manager.local import LocalFence, LocalTier
-from modfs.checkpoint.manager.resuming import RunReader
 from modfs.checkpoint.manager.retention import Retention
 from modfs.checkpoint.manager.run import Request, Run
 from modfs.checkpoint.manager.steps import Status, Step
-from modfs.checkpoint.manager.uploading import upload
-from modfs.checkpoint.manager.uploads import Uploads
+from modfs.checkpoint.manager.tiers.backlog import Backlog
+from modfs.checkpoint.manager.tiers.local import LocalFence, LocalTier
+from modfs.checkpoint.manager.tiers.resuming import TieredReader
+from modfs.checkpoint.manager.tiers.uploading import upload
 from modfs.checkpoint.protocols.team import Team
 from modfs.errors import DataLoss, Error, FailedPrecondition, ResourceExhausted
 from modfs.files.location import Location
@@ -41,7 +41,7 @@ class TieredRun:
         self._bucket = Run(self.fence, retention, incremental=incremental)
         self._disk = Run(self._local_fence, _LAST_TWO, incremental=incremental)
         self._tier = LocalTier(self._local_fence, self._disk.survey)
-        self._uploads = Uploads(self._choose, self._upload)
+        self._backlog = Backlog(self._choose, self._upload)
         self._floor: int | None = None
         """From this step up, a save needs no word from the bucket."""
         self._unclaimed: int | None = None
@@ -73,7 +73,7 @@ class TieredRun:
         self, read: Callable[[int, Location], Any], team: Team
     ) -> tuple[int, Any] | None:
         self._floor = None
-        found = RunReader(self.fence, self._bucket.survey, team, self._tier).read_latest(read)
+        found = TieredReader(self.fence, self._bucket.survey, self._tier, team).read_latest(read)
         if not team.rank:
             self._unclaimed = max((step.number for step in self._lacking()), default=None)
         return found
@@ -83,7 +83,7 @@ class TieredRun:
         has_claimed = team.by_leader(lambda: self._admit(number, request.rewind))
         request = request._replace(rewind=request.rewind and has_claimed)
         try:
-            self._disk.commit(request, flat, team, spared=self._uploads)
+            self._disk.commit(request, flat, team, spared=self._backlog)
         except ResourceExhausted as error:
             team.by_leader(partial(self._go_around, request, has_claimed, str(error)))
             self._bucket.commit(request, flat, team)
@@ -94,14 +94,14 @@ class TieredRun:
 
     def wait(self, wait_for_saves: Callable[[], None]) -> None:
         """Wait for saves and uploads, or raise why the newest step is not in the bucket."""
-        with self._uploads.hurried():
+        with self._backlog.hurried():
             wait_for_saves()
         self._wait_for_uploads()
 
     def close(self, wait_for_saves: Callable[[], None]) -> None:
         """`wait`, and leave no upload running. The steps before a save that failed still go."""
         try:
-            with self._uploads.hurried():
+            with self._backlog.hurried():
                 wait_for_saves()
         except Exception as failure:
             try:
@@ -113,24 +113,24 @@ class TieredRun:
 
     def _wait_for_uploads(self) -> None:
         try:
-            self._uploads.wait()
+            self._backlog.wait()
         except FailedPrecondition:
             self._floor = None
             raise
         if self._floor is not None and self._local_fence.held:
             with suppress(Error):  # The next save deletes them too.
                 self._disk.writer.prune(_LAST_TWO)
-        if (loss := self._uploads.loss) and loss is not self._raised:
+        if (loss := self._backlog.loss) and loss is not self._raised:
             self._raised = loss
             raise loss
 
     def _finish(self) -> None:
-        self._uploads.close()
+        self._backlog.close()
         self._raised = None  # Even if `wait` has raised the loss of the newest step.
         try:
             self._wait_for_uploads()
         finally:
-            self._uploads.loss = None
+            self._backlog.loss = None
         if (number := self._unclaimed) is not None:
             self._unclaimed = None
             warn(
@@ -141,11 +141,11 @@ class TieredRun:
     def _admit(self, number: int, rewind: bool) -> bool:
         """Refuse a step, or make way for it. Return whether that took a new claim."""
         floor, self._floor = self._floor, None
-        self._uploads.report()
+        self._backlog.report()
         if floor is not None and number >= floor:
             self._floor = floor
             return False
-        self._uploads.wait()
+        self._backlog.wait()
         self._tier.look()
         self.fence.check()
         self._look_at_bucket()
@@ -153,7 +153,7 @@ class TieredRun:
         self._disk.writer.admit(number, rewind)
         self._claim(number)
         if rewind:  # Until the bucket has the rewind, it must have all that there was before.
-            self._uploads.wait()
+            self._backlog.wait()
         return True
 
     def _look_at_bucket(self) -> None:
@@ -177,7 +177,7 @@ class TieredRun:
         self._disk.survey.forget_all()
         self._bucket.survey.expect(step.save_id for step in lacking)
         self._unclaimed = None
-        self._uploads.add(*lacking)
+        self._backlog.add(*lacking)
 
     def _lacking(self) -> list[Step]:
         """Return the good local steps that are newer than the newest good one in the bucket."""
@@ -192,9 +192,9 @@ class TieredRun:
         if request.rewind:
             upload(self.directory(number), number, self._bucket, (), rewind=True)
         else:
-            self._uploads.add(request.step)
+            self._backlog.add(request.step)
         self._floor = None
-        self._uploads.wait(self._max_lag, is_patient=True)
+        self._backlog.wait(self._max_lag, is_patient=True)
         self._floor = number
 
     def _go_around(self, request: Request, has_claimed: bool, reason: str) -> None:
@@ -204,7 +204,7 @@ class TieredRun:
         if not has_claimed and number == self._floor:
             self._floor = None  # Only a new epoch voids the local save that this one replaces.
             self._admit(number, request.rewind)
-        self._uploads.wait()
+        self._backlog.wait()
 
     def _make_room(self, number: int) -> None:
         """Or a disk with room for just two steps would keep the same two for good."""
@@ -224,4 +224,4 @@ class TieredRun:
         return next((step for step in owed if step.number in wanted), owed[-1])
 
     def _upload(self, number: int) -> None:
-        upload(self.directory(number), number, self._bucket, self._uploads)
+        upload(self.directory(number), number, self._bucket, self._backlog)
