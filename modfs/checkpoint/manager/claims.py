@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 from modfs.abi import Capability, Entry, FileStat
+from modfs.checkpoint.format.index import Stamp
 from modfs.checkpoint.manager import sealed
 from modfs.errors import DataLoss, FailedPrecondition, NotADirectory, NotFound, PermissionDenied
 from modfs.files import conditional
@@ -146,10 +147,11 @@ class Fence:
             self._read[epoch] = entry.stat, claim
         return self._read[epoch][1]
 
-    def epoch_of(self, epoch: int, token: str) -> int | None:
+    def epoch_of(self, stamp: Stamp | None) -> int | None:
         """Return a stamp's epoch, if it was made under this run's claim of that number."""
-        claim = self.claim(epoch)
-        return epoch if claim and claim.token == token else None
+        if stamp and (claim := self.claim(stamp.epoch)) and claim.token == stamp.token:
+            return stamp.epoch
+        return None
 
     def descends(self, later: int, earlier: int) -> bool:
         claims = map(self.claim, range(earlier, later + 1))

@@ -147,7 +147,7 @@ class RunReader:
                 judged = self._judge(number)
             sightings.append(sighting := Sighting.of(step := judged[number]))
             if sighting.state == "readable" and sighting not in damage:
-                is_newest = len(sightings) == 1 and self._epoch_of(step) == fence.noted
+                is_newest = len(sightings) == 1 and fence.epoch_of(step.stamp) == fence.noted
                 nobody_prunes = bool(fence.held or (step.stamp and step.stamp.keeps_all))
                 return sightings, is_newest and nobody_prunes
         has_latecomer = any(step.state == "void" and step.save_id for step in sightings)
@@ -161,14 +161,11 @@ class RunReader:
         survey = self._survey
         (step,) = survey.examine([number])
         if step.is_committed and step.owned:
-            epoch = self._epoch_of(step)
+            epoch = self._fence.epoch_of(step.stamp)
             floor = self._fence.floor_after(epoch) if epoch else 0
             if floor is not None:
                 survey.examine(n for n in survey.unexamined() if n >= floor)
         return survey.steps()
-
-    def _epoch_of(self, step: Step) -> int | None:
-        return self._fence.epoch_of(*step.stamp[:2]) if step.stamp else None
 
 
 def _is_open(sighting: Sighting, damage: Damage) -> bool:

@@ -139,7 +139,7 @@ class Survey:
     def _judge(self) -> dict[int, Step]:
         steps: dict[int, Step] = {}
         removing: list[Step] = []
-        epoch_of, descends = cache(self._fence.epoch_of), cache(self._fence.descends)
+        descends = cache(self._fence.descends)
         latest = 0  # The highest epoch among the good steps so far.
         for number in sorted(self._examined):
             step = self._known[number]
@@ -153,7 +153,7 @@ class Survey:
                 steps[number] = step._replace(status=Status.DISCARDED)
                 continue
             stamp = None if step.is_link else step.stamp
-            epoch = epoch_of(*stamp[:2]) if stamp and stamp.step == number else None
+            epoch = self._fence.epoch_of(stamp) if stamp and stamp.step == number else None
             if epoch and epoch < latest and step.owned and descends(latest, epoch):
                 is_good = step.status is Status.GOOD
                 step = step._replace(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 from bisect import bisect_left
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from itertools import takewhile
 from typing import NamedTuple
@@ -79,11 +79,11 @@ class RunWriter:
 
     def finish(self, number: int, begun: BegunSave, spared: Container[int] = ()) -> None:
         """See that a committed step counts, then mark it and delete what is obsolete."""
-        survey, failure = self._survey, None
+        failure = None
         begun = begun._replace(obsolete=[s for s in begun.obsolete if s.number not in spared])
         try:
-            survey.examine([number])
-            staging = [step_files.find_staging(survey.directory(s.number)) for s in begun.obsolete]
+            self._survey.examine([number])
+            deletions = [self._deletion_of(step) for step in begun.obsolete]
         except Error as error:
             failure = error
         try:
@@ -98,10 +98,9 @@ class RunWriter:
         except Error as error:
             warn(f"step {number} is saved, but no old step was deleted: {error}")
             return
-        for step, names in zip(begun.obsolete, staging, strict=True):
-            directory = survey.directory(step.number)
+        for step, delete in zip(begun.obsolete, deletions, strict=True):
             try:
-                step_files.remove(directory, step, names)
+                delete()
             except Error as error:
                 warn(f"step {number} is saved, but step {step.number} was not deleted: {error}")
                 # After the first, each further step would wait out its retries. After the second,
@@ -112,8 +111,7 @@ class RunWriter:
                 if isinstance(error, ConnectionError) or is_void:
                     return
             else:
-                survey.forget(step.number)
-                _log.info("deleted step %d of %s", step.number, directory.parent.uri)
+                _log.info("deleted step %d of %s", step.number, self._survey.root.uri)
 
     def prune(self, retention: Retention) -> None:
         """Delete, with no save, the steps that some retention would not keep."""
@@ -123,12 +121,22 @@ class RunWriter:
         steps = list(survey.steps().values())
         good = (step for step in reversed(steps) if step.owned and step.status is Status.GOOD)
         obsolete = retention.obsolete(steps, next(good, Step(-1)), rewind=False)
-        staging = [step_files.find_staging(survey.directory(step.number)) for step in obsolete]
+        # A damaged step waits for a save, which verifies it first.
+        deletions = [self._deletion_of(s) for s in obsolete if s.status is not Status.DAMAGED]
         self._fence.check()
-        for step, names in zip(obsolete, staging, strict=True):
-            if step.status is not Status.DAMAGED:  # A save verifies those first.
-                step_files.remove(survey.directory(step.number), step, names)
-                survey.forget(step.number)
+        for delete in deletions:
+            delete()
+
+    def _deletion_of(self, step: Step) -> Callable[[], None]:
+        """Look at a step now, and return what deletes just that, once the fence is checked."""
+        directory = self._survey.directory(step.number)
+        staging = step_files.find_staging(directory)
+
+        def delete() -> None:
+            step_files.remove(directory, step, staging)
+            self._survey.forget(step.number)
+
+        return delete
 
     def _try_to_begin(self, new: Step, rewind: bool) -> BegunSave:
         fence = self._fence
@@ -164,7 +172,7 @@ class RunWriter:
     def _require_current(self, stamp: Stamp) -> None:
         """Refuse a step that would be a stray, as another manager of this process has gone on."""
         for step in self._survey.steps().values():
-            epoch = step.stamp and self._fence.epoch_of(*step.stamp[:2])
+            epoch = self._fence.epoch_of(step.stamp)
             if step.status is Status.GOOD and epoch and epoch > stamp.epoch:
                 raise FailedPrecondition(
                     f"step {stamp.step} was not uploaded, as another manager has since saved step "

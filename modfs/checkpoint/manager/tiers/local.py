@@ -94,7 +94,7 @@ class LocalTier:
     def judge(self, fence: Fence, bucket: Survey) -> dict[int, Step]:
         """Return the steps, with those void that a job on another host has gone back on."""
         steps = [s for s in self.survey.steps().values() if s.stamp or s.status is Status.GOOD]
-        epochs = [_epoch_of(step, fence) if step.owned else 0 for step in steps]
+        epochs = [(step.owned and fence.epoch_of(step.stamp)) or 0 for step in steps]
         if not all(epochs) or (self.survey.numbers and self._fence.strangers(fence)):
             raise FailedPrecondition(
                 f"holds steps of another run than {fence.root.uri}; give each run a local "
@@ -102,14 +102,10 @@ class LocalTier:
                 self._fence.root.uri,
             )
         committed = (step for step in bucket.steps().values() if step.is_committed)
-        latest = max((_epoch_of(step, fence) for step in committed), default=0)
+        latest = max((fence.epoch_of(step.stamp) or 0 for step in committed), default=0)
         self.survey.disown(
             step.save_id
             for step, epoch in zip(steps, epochs, strict=True)
             if epoch < latest and (fence.floor_after(epoch) or 0) <= step.number
         )
         return self.survey.steps()
-
-
-def _epoch_of(step: Step, fence: Fence) -> int:
-    return (step.stamp and fence.epoch_of(*step.stamp[:2])) or 0
