@@ -179,7 +179,7 @@ SABOTAGED_OPTIONS = {
     ),
     "waits for no upload": (
         on_hosts((HOSTS[0], save, wait)),
-        (TieredRun, "wait", lambda self, wait_for_saves: None),
+        (TieredRun, "wait", lambda self, wait_for_saves, team: None),
         Invariant.NEWEST_LOADS,
     ),
     "ignores the lag": (

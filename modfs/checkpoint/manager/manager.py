@@ -320,20 +320,14 @@ class Manager:
             Unavailable: The bucket cannot be reached. The uploads go on in the background.
         """
         self._forget_parent()
-        if isinstance(run := self._run, TieredRun):
-            self._team.together(partial(run.wait, self._wait_for_saves))
-        else:
-            self._wait_for_saves()
+        self._run.wait(self._wait_for_saves, self._team)
 
     def close(self) -> None:
         """`wait`, then stop watching SIGTERM and refuse further saves. This is not collective."""
         self._closed = True
         self._forget_parent()
         try:
-            if isinstance(run := self._run, TieredRun):
-                run.close(self._wait_for_saves)
-            else:
-                self._wait_for_saves()
+            self._run.close(self._wait_for_saves)
         finally:
             if self._has_staged:
                 release_staging()

@@ -31,7 +31,7 @@ class Request(NamedTuple):
 
 
 class Run:
-    """Each rank has one. All call the methods that take a team, and only rank 0 the others."""
+    """Each rank has one. Only rank 0 calls `claim` and `describe`."""
 
     def __init__(self, fence: Fence, retention: Retention, *, incremental: bool) -> None:
         self.fence = fence
@@ -84,3 +84,10 @@ class Run:
             self.writer.finish(new.number, begun, spared)
 
         team.together(lambda: finish(begun) if begun else None)
+
+    def wait(self, wait_for_saves: Callable[[], None], team: Team) -> None:
+        """A step that is saved has arrived, so the ranks need not meet."""
+        wait_for_saves()
+
+    def close(self, wait_for_saves: Callable[[], None]) -> None:
+        wait_for_saves()

@@ -92,11 +92,15 @@ class TieredRun:
         else:
             team.by_leader(lambda: self._send(request))
 
-    def wait(self, wait_for_saves: Callable[[], None]) -> None:
+    def wait(self, wait_for_saves: Callable[[], None], team: Team) -> None:
         """Wait for saves and uploads, or raise why the newest step is not in the bucket."""
-        with self._backlog.hurried():
-            wait_for_saves()
-        self._wait_for_uploads()
+
+        def wait() -> None:
+            with self._backlog.hurried():
+                wait_for_saves()
+            self._wait_for_uploads()
+
+        team.together(wait)
 
     def close(self, wait_for_saves: Callable[[], None]) -> None:
         """`wait`, and leave no upload running. The steps before a save that failed still go."""
