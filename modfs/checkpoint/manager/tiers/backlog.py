@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from modfs.caller import warn
 from modfs.checkpoint.manager.steps import Step
@@ -15,6 +16,22 @@ PAUSE = 1.0
 """The seconds between attempts on a bucket that is down. Each attempt has retries of its own."""
 
 _log = logging.getLogger("modfs.checkpoint")
+
+
+class _Failure(NamedTuple):
+    """An attempt that has failed, and left its step owed."""
+
+    error: Exception
+    attempt: int
+
+    @property
+    def is_refusal(self) -> bool:
+        return isinstance(self.error, FailedPrecondition)
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether it is worth waiting out. An interpreter that is exiting cannot."""
+        return isinstance(self.error, ConnectionError) and threading.main_thread().is_alive()
 
 
 class Backlog:
@@ -34,9 +51,9 @@ class Backlog:
         self._choose, self._upload = choose, upload
         self._changed = threading.Condition()
         self._owed: dict[int, Step] = {}
-        self._has_thread = self._is_busy = self._is_closed = self._is_hurried = False
-        self._begun = self._ended = 0  # Attempts.
-        self._failure: Exception | None = None  # That of the last.
+        self._attempts = 0  # Those begun.
+        self._failure: _Failure | None = None  # Of the last to end.
+        self._is_attempting = self._has_thread = self._is_closed = self._is_hurried = False
         self._warnings: dict[int | None, str] = {}  # By lost step. None is a passing failure.
         self.loss: DataLoss | None = None
         """Why the newest step will never arrive."""
@@ -47,7 +64,8 @@ class Backlog:
     def add(self, *steps: Step) -> None:
         with self._changed:
             self._owed.update((step.number, step) for step in steps)
-            self.loss = None if steps else self.loss
+            if steps:
+                self.loss = None
             is_needed = bool(self._owed) and not self._has_thread
             self._has_thread |= is_needed
         if is_needed:
@@ -57,9 +75,9 @@ class Backlog:
         """Warn of what has failed meanwhile, or raise it if this job was refused."""
         with self._changed:
             warnings, self._warnings = self._warnings, {}
-            if isinstance(refusal := self._failure, FailedPrecondition):
+            if (failure := self._failure) and failure.is_refusal:
                 self._owed, self._failure = {}, None
-                raise refusal
+                raise failure.error
         for text in warnings.values():
             warn(text)
 
@@ -69,19 +87,18 @@ class Backlog:
         If `is_patient`, a bucket that is down is waited for.
         """
         with self._changed:
-            seen = self._begun
-            while len(self._owed) > most and not self._is_refused:
-                if is_patient and self._is_hurried:
-                    break
-                if self._failure and self._ended > seen:
-                    if not (is_patient and self._may_pass):
-                        self._failure.add_note(f"Step {max(self._owed)} has not been uploaded.")
-                        raise self._failure
-                    seen = self._ended
+            seen = self._attempts
+            while self._owes_more_than(most) and not (is_patient and self._is_hurried):
+                failure = self._failure
+                if not failure or failure.attempt <= seen:
+                    self._attempt()
+                elif is_patient and failure.may_pass:
+                    seen = failure.attempt
                     self.report()
                     self._changed.wait(PAUSE)
                 else:
-                    self._take_a_turn()
+                    failure.error.add_note(f"Step {max(self._owed)} has not been uploaded.")
+                    raise failure.error
         self.report()
 
     @contextmanager
@@ -101,14 +118,9 @@ class Backlog:
             self._is_closed = True
             self._changed.notify_all()
 
-    @property
-    def _is_refused(self) -> bool:
-        return isinstance(self._failure, FailedPrecondition)
-
-    @property
-    def _may_pass(self) -> bool:
-        """Whether the failure is worth waiting out. An interpreter that is exiting cannot."""
-        return isinstance(self._failure, ConnectionError) and threading.main_thread().is_alive()
+    def _owes_more_than(self, most: int) -> bool:
+        """A job that was refused owes nothing."""
+        return len(self._owed) > most and not (self._failure and self._failure.is_refusal)
 
     def _start(self) -> None:
         # The interpreter waits for its threads before it runs `atexit`, and not again after.
@@ -121,47 +133,65 @@ class Backlog:
     def _work(self, *, is_patient: bool = True) -> None:
         with self._changed:
             try:
-                while self._owed and not (self._is_closed or self._is_refused):
-                    self._take_a_turn()
-                    if self._failure and not (is_patient and self._may_pass):
-                        break
+                while self._owes_more_than(0) and not self._is_closed:
+                    self._attempt()
                     if self._failure:
+                        if not (is_patient and self._failure.may_pass):
+                            break
                         self._changed.wait(PAUSE)
             finally:
                 self._has_thread = False
 
-    def _take_a_turn(self) -> None:
-        """Make an attempt, or wait for the one under way. The lock is let go meanwhile."""
-        if self._is_busy:
+    def _attempt(self) -> None:
+        """Make an attempt, or wait for the one under way."""
+        if self._is_attempting:
             self._changed.wait()
             return
         owed = [self._owed[number] for number in sorted(self._owed)]
-        step, failure = owed[-1], None
-        self._is_busy, self._begun = True, self._begun + 1
+        step, error = owed[-1], None
+        with self._attempting():
+            try:
+                step = self._choose(owed)
+                self._upload(step.number)
+            except Exception as caught:
+                error = caught
+                _log.warning("modfs: step %d was not uploaded: %s", step.number, error)
+        if error is None:
+            self._note_arrival(step)
+        elif isinstance(error, DataLoss):
+            self._note_loss(step, error)
+        else:
+            self._failure = _Failure(error, self._attempts)
+            self._warnings[None] = f"step {step.number} is only on the local disk so far: {error}"
+
+    @contextmanager
+    def _attempting(self) -> Iterator[None]:
+        """Let go of the lock, and keep other attempts out."""
+        self._attempts += 1
+        self._is_attempting = True
         self._changed.release()
         try:
-            step = self._choose(owed)
-            self._upload(step.number)
-        except Exception as error:
-            failure = error
-            _log.warning("modfs: step %d was not uploaded: %s", step.number, error)
+            yield
         finally:
             self._changed.acquire()
-            self._is_busy = False
+            self._is_attempting = False
             self._changed.notify_all()
-        self._settle(step, failure)
 
-    def _settle(self, step: Step, failure: Exception | None) -> None:
-        number, is_lost = step.number, isinstance(failure, DataLoss)
-        self._ended, self._failure = self._begun, None if is_lost else failure
-        if is_lost:
-            self._warnings[number] = f"step {number} will never be uploaded: {failure}"
-        elif failure:
-            self._warnings[None] = f"step {number} is only on the local disk so far: {failure}"
-        else:
-            self._warnings.pop(None, None)
-            self._owed = {n: owed for n, owed in self._owed.items() if n >= number}
-        if not self._failure and self._owed.get(number) is step:  # Or it was saved again meanwhile.
-            if isinstance(failure, DataLoss) and number == max(self._owed):
-                self.loss = failure
-            del self._owed[number]
+    def _note_arrival(self, step: Step) -> None:
+        self._failure = None
+        self._warnings.pop(None, None)
+        self._owed = {n: owed for n, owed in self._owed.items() if n >= step.number}
+        if self._is_still_owed(step):
+            del self._owed[step.number]
+
+    def _note_loss(self, step: Step, loss: DataLoss) -> None:
+        self._failure = None
+        self._warnings[step.number] = f"step {step.number} will never be uploaded: {loss}"
+        if self._is_still_owed(step):
+            if step.number == max(self._owed):
+                self.loss = loss
+            del self._owed[step.number]
+
+    def _is_still_owed(self, step: Step) -> bool:
+        """False if its number was saved again during the attempt."""
+        return self._owed.get(step.number) is step

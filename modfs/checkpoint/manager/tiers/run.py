@@ -2,12 +2,15 @@
 
 The bucket has the claim, and is where a rewind commits. Each job takes a claim of its own before
 its first save, so a step's epoch says whether a job on another host has since gone back on it.
+
+A claim or a save clears the job to save from that step up with no word from the bucket. A resume,
+a refusal, or a failure that a save hears of revokes that, so the next save looks and claims anew.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -42,8 +45,8 @@ class TieredRun:
         self._disk = Run(self._local_fence, _LAST_TWO, incremental=incremental)
         self._tier = LocalTier(self._local_fence, self._disk.survey)
         self._backlog = Backlog(self._choose, self._upload)
-        self._floor: int | None = None
-        """From this step up, a save needs no word from the bucket."""
+        self._cleared_from: int | None = None
+        """The lowest step that may be saved with no word from the bucket. With None, none may."""
         self._unclaimed: int | None = None
         """A step that was resumed from, and that nobody is uploading."""
         self._raised: DataLoss | None = None
@@ -52,7 +55,7 @@ class TieredRun:
         return self._disk.directory(number)
 
     def claim(self) -> None:
-        self._floor = None
+        self._cleared_from = None
         self._tier.look()
         self._bucket.survey.note_claims()
         self._look_at_bucket()
@@ -60,7 +63,7 @@ class TieredRun:
         self._claim(floor)
         with suppress(ResourceExhausted):
             self._disk.writer.take(floor)
-        self._floor = floor
+        self._cleared_from = floor
 
     def describe(self) -> list[StepInfo]:
         """Describe the bucket's steps, and the local ones that it lacks and should have."""
@@ -72,7 +75,7 @@ class TieredRun:
     def read_latest(
         self, read: Callable[[int, Location], Any], team: Team
     ) -> tuple[int, Any] | None:
-        self._floor = None
+        self._cleared_from = None
         found = TieredReader(self.fence, self._bucket.survey, self._tier, team).read_latest(read)
         if not team.rank:
             self._unclaimed = max((step.number for step in self._lacking()), default=None)
@@ -87,7 +90,7 @@ class TieredRun:
         except ResourceExhausted as error:
             team.by_leader(partial(self._go_around, request, has_claimed, str(error)))
             self._bucket.commit(request, flat, team)
-            self._floor = None if request.rewind else number
+            self._cleared_from = None if request.rewind else number
             team.by_leader(lambda: self._make_room(number))
         else:
             team.by_leader(lambda: self._send(request))
@@ -116,12 +119,9 @@ class TieredRun:
         self._finish()
 
     def _wait_for_uploads(self) -> None:
-        try:
+        with self._revoking_on(FailedPrecondition):
             self._backlog.wait()
-        except FailedPrecondition:
-            self._floor = None
-            raise
-        if self._floor is not None and self._local_fence.held:
+        if self._cleared_from is not None and self._local_fence.held:
             with suppress(Error):  # The next save deletes them too.
                 self._disk.writer.prune(_LAST_TWO)
         if (loss := self._backlog.loss) and loss is not self._raised:
@@ -144,11 +144,11 @@ class TieredRun:
 
     def _admit(self, number: int, rewind: bool) -> bool:
         """Refuse a step, or make way for it. Return whether that took a new claim."""
-        floor, self._floor = self._floor, None
-        self._backlog.report()
-        if floor is not None and number >= floor:
-            self._floor = floor
+        with self._revoking_on(BaseException):
+            self._backlog.report()
+        if self._cleared_from is not None and number >= self._cleared_from:
             return False
+        self._cleared_from = None
         self._backlog.wait()
         self._tier.look()
         self.fence.check()
@@ -159,6 +159,15 @@ class TieredRun:
         if rewind:  # Until the bucket has the rewind, it must have all that there was before.
             self._backlog.wait()
         return True
+
+    @contextmanager
+    def _revoking_on(self, failure: type[BaseException]) -> Iterator[None]:
+        """After such a failure, have the next save ask the bucket."""
+        try:
+            yield
+        except failure:
+            self._cleared_from = None
+            raise
 
     def _look_at_bucket(self) -> None:
         survey = self._bucket.survey
@@ -197,16 +206,17 @@ class TieredRun:
             upload(self.directory(number), number, self._bucket, (), rewind=True)
         else:
             self._backlog.add(request.step)
-        self._floor = None
-        self._backlog.wait(self._max_lag, is_patient=True)
-        self._floor = number
+        with self._revoking_on(BaseException):
+            self._backlog.wait(self._max_lag, is_patient=True)
+        self._cleared_from = number
 
     def _go_around(self, request: Request, has_claimed: bool, reason: str) -> None:
         """Make way for a step that goes straight to the bucket."""
         number = request.step.number
         warn(f"step {number} goes straight to {self.fence.root.uri}: {reason}")
-        if not has_claimed and number == self._floor:
-            self._floor = None  # Only a new epoch voids the local save that this one replaces.
+        if not has_claimed and number == self._cleared_from:
+            # Only a new epoch voids the local save that this one replaces.
+            self._cleared_from = None
             self._admit(number, request.rewind)
         self._backlog.wait()
 
