@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from modfs.abi import Capability
 from modfs.caller import warn
+from modfs.checkpoint.format.index import Index
 from modfs.checkpoint.manager.steps import Status, Step
 from modfs.checkpoint.manager.survey import Survey
 from modfs.checkpoint.saving.incremental.precedent import EarlierShard, Precedent, read_shards
@@ -24,6 +25,9 @@ class Donors:
         self._survey = survey
         self._read: dict[str | None, list[EarlierShard]] = {}
         """By save id."""
+        self._surveyed: dict[str | None, Index] = {}
+        """The index that the survey read last, which is usually the one that `_read` lacks."""
+        survey.on_index = self._keep
 
     def precedent(self, neighbour: int | None) -> Precedent:
         """Say what a step can build on, given the one that will stand just below it."""
@@ -64,13 +68,17 @@ class Donors:
             warn(f"{reason}. The new step is whole, but these count as damaged: {numbers}")
         return bool(damage)
 
+    def _keep(self, index: Index) -> None:
+        self._surveyed = {index.save_id: index}
+
     def _good(self) -> list[Step]:
         steps = self._survey.steps().values()
         return [step for step in steps if step.status is Status.GOOD and step.save_id]
 
     def _shards_of(self, step: Step) -> list[EarlierShard]:
         known = self._read.get(step.save_id)
-        return known or read_shards(self._survey.directory(step.number))
+        parsed = self._surveyed.pop(step.save_id, None)
+        return known or read_shards(self._survey.directory(step.number), parsed)
 
     def _damage_in(self, path: str) -> str | None:
         run, (folder, _) = self._survey.root, path.split("/")

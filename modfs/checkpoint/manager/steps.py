@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -84,7 +84,7 @@ class Step(NamedTuple):
         return wanted.symmetric_difference(filter(MARK_NAME.fullmatch, self.entries))
 
 
-def examine(directory: Location, known: Step) -> Step:
+def examine(directory: Location, known: Step, on_index: Callable[[Index], None]) -> Step:
     """Describe a step without reading any shard, or any file at all if it is still as known."""
     entries = {}
     with suppress(NotFound):
@@ -99,7 +99,7 @@ def examine(directory: Location, known: Step) -> Step:
         return known
     step = Step(known.number, entries, is_link=known.is_link)
     try:
-        described = None if SINGLE_NAME in entries else _with_index(directory, step)
+        described = None if SINGLE_NAME in entries else _with_index(directory, step, on_index)
         if described:
             return _with_record(directory, described)
     except Unimplemented:  # A newer format. Loading says so.
@@ -154,7 +154,7 @@ def _delete_staging(directory: Location, names: set[str]) -> None:
             directory.sweep(0)
 
 
-def _with_index(directory: Location, step: Step) -> Step | None:
+def _with_index(directory: Location, step: Step, on_index: Callable[[Index], None]) -> Step | None:
     """Add what the index says, or return None if it is another tool's."""
     if not step.has_index:
         return step
@@ -173,6 +173,7 @@ def _with_index(directory: Location, step: Step) -> Step | None:
             if stat is None or stat.size != size:
                 break
         else:
+            on_index(parsed)
             return step._replace(status=Status.GOOD)
     return step._replace(status=Status.DAMAGED)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 
+from modfs.checkpoint.format.index import Index
 from modfs.checkpoint.manager.claims import Fence
 from modfs.checkpoint.manager.steps import Status, Step, examine
 from modfs.errors import NotFound
@@ -29,6 +30,8 @@ class Survey:
         self.other_names: list[str] = []
         self.unsettled: set[int] = set()
         """The steps that may yet change by another's hand, or whose marks want mending."""
+        self.on_index: Callable[[Index], None] = lambda index: None
+        """Is given each good step's index as it is read, on any thread."""
 
     @property
     def root(self) -> Location:
@@ -76,7 +79,9 @@ class Survey:
     def examine(self, numbers: Iterable[int]) -> list[Step]:
         known = [self._known.get(number) or Step(number) for number in sorted(numbers)]
         threads = self._fence.root.fs.concurrency
-        steps = map_in_threads(lambda s: examine(self.directory(s.number), s), known, threads)
+        steps = map_in_threads(
+            lambda s: examine(self.directory(s.number), s, self.on_index), known, threads
+        )
         for old, step in zip(known, steps, strict=True):
             if step is not old or step.number not in self._examined:
                 self._known[step.number], self._judged = step, None

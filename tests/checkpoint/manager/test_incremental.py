@@ -1,6 +1,7 @@
 import json
 import os
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import xxhash
 import modfs
 from modfs import Capability, checkpoint
 from modfs.checkpoint import Manager
+from modfs.checkpoint.format import index
 from modfs.checkpoint.saving.incremental import dealing
 from modfs.errors import ResourceExhausted
 from modfs.files.location import locate
@@ -31,8 +33,8 @@ def state(n):
 
 
 def records(root, step):
-    index = modfs.read_bytes(f"{root}/step-{step}/model.safetensors.index.json")
-    return json.loads(index)["modfs"]["shards"]
+    data = modfs.read_bytes(f"{root}/step-{step}/model.safetensors.index.json")
+    return json.loads(data)["modfs"]["shards"]
 
 
 def origins(root, step):
@@ -69,6 +71,17 @@ def test_clone_in_a_bucket_is_neither_sent_nor_fetched(gs_root):
         train(gs_root, [4])
     (name,) = (os.path.basename(uri) for uri in cloned(gs_root, 4))
     assert {call.method for call in calls if call.path.endswith(name)} == {"stat"}
+
+
+def test_a_save_reads_the_index_before_it_once(memory_root):
+    with Manager(memory_root, incremental=True, keep_last=2) as manager:
+        for step in range(1, 5):
+            manager.save(step, state(step))
+        with mock.patch.object(index, "read", wraps=index.read) as read:
+            manager.save(5, state(5))
+    folders = [call.args[0].parent.name for call in read.call_args_list]
+    assert [name for name in folders if name != "step-5"] == ["step-4"]
+    assert cloned(memory_root, 5)
 
 
 def test_steps_are_whole_alone_and_to_other_readers(tmp_path):

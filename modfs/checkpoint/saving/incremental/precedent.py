@@ -32,9 +32,11 @@ class Precedent(NamedTuple):
     """Those that may be cloned if all their pieces are still, the best first."""
 
 
-def read_shards(directory: Location) -> list[EarlierShard]:
+def read_shards(directory: Location, parsed: Index | None = None) -> list[EarlierShard]:
+    """Describe a step's shards. Its index is read unless it is given."""
     location = directory.child(INDEX_NAME)
-    _, shards, tensors, _ = Index(index.read(location) or b"", location.uri).contents()
+    parsed = parsed or Index(index.read(location) or b"", location.uri)
+    _, shards, tensors, _ = parsed.contents()
     found = [EarlierShard(directory.name, shard, {}) for shard in shards]
     placed = ((piece, tensor) for tensor in tensors for piece in tensor.pieces)
     for piece, tensor in sorted(placed, key=lambda pair: (pair[0].start, pair[0].nbytes)):
