@@ -23,7 +23,7 @@ from modfs.checkpoint.manager.run import Request, Run
 from modfs.checkpoint.manager.schedule import Schedule, seconds
 from modfs.checkpoint.manager.sigterm import SigtermWatch
 from modfs.checkpoint.manager.steps import Status, Step
-from modfs.checkpoint.manager.tiers import TieredRun
+from modfs.checkpoint.manager.tiers.run import TieredRun
 from modfs.checkpoint.saving.calls import stage_then
 from modfs.checkpoint.saving.pipeline import take
 from modfs.checkpoint.saving.queue import lane_of, release_staging, wait_for_earlier_saves
@@ -320,20 +320,14 @@ class Manager:
             Unavailable: The bucket cannot be reached. The uploads go on in the background.
         """
         self._forget_parent()
-        if isinstance(run := self._run, TieredRun):
-            self._team.together(partial(run.wait, self._wait_for_saves))
-        else:
-            self._wait_for_saves()
+        self._run.wait(self._wait_for_saves, self._team)
 
     def close(self) -> None:
         """`wait`, then stop watching SIGTERM and refuse further saves. This is not collective."""
         self._closed = True
         self._forget_parent()
         try:
-            if isinstance(run := self._run, TieredRun):
-                run.close(self._wait_for_saves)
-            else:
-                self._wait_for_saves()
+            self._run.close(self._wait_for_saves)
         finally:
             if self._has_staged:
                 release_staging()
