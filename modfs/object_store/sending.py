@@ -7,8 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from modfs.abi import RandomAccessFile
-from modfs.errors import Changed, NotFound
-from modfs.object_store.ranges import FileRange, read_exactly
+from modfs.object_store.ranges import FileRange, deletion_as_change, read_exactly
 from modfs.object_store.reader import Reader
 from modfs.object_store.uploading import Transfer
 
@@ -21,7 +20,7 @@ def send_file(
     uri: str,
 ) -> None:
     """Send as many bytes as the file had on opening, and report each part once it has arrived."""
-    # An object is not worth fetching twice, as a `FileRange` is: for its checksum, and to be sent.
+    # An object is not worth fetching twice, as a `FileRange` may be, to be summed and then sent.
     range_size = None if isinstance(reader, Reader) else transfer.range_size
     offset, total = 0, reader.stat.size
     on_their_way: dict[int, int] = {}
@@ -44,7 +43,5 @@ def _fill(
 ) -> None:
     if not isinstance(reader, Reader):
         return read_exactly(reader, offset, part, uri)
-    try:
+    with deletion_as_change(uri):
         return reader.fetch(offset, part, cancelled)
-    except NotFound as error:  # From a part's thread, that would mean that the upload is gone.
-        raise Changed("the file was deleted while it was copied", uri) from error

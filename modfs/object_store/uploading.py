@@ -25,7 +25,7 @@ from modfs.object_store import publishing
 from modfs.object_store.calls import KeyCalls
 from modfs.object_store.memory import allocate_to_fill, part_pool
 from modfs.object_store.publishing import Fingerprint
-from modfs.object_store.ranges import FileRange
+from modfs.object_store.ranges import FileRange, send_blaming_file
 from modfs.object_store.retries import Backoff
 
 Fill = Callable[[memoryview, threading.Event], None]
@@ -152,7 +152,7 @@ class Transfer:
 
     def send_range(self, part: FileRange) -> None:
         data: Any = part  # An upload that has a `range_size` takes more than its base class says.
-        self._start(lambda number: self._upload.put_part(number, data))
+        self._start(lambda n: send_blaming_file(part, partial(self._upload.put_part, n, data)))
 
     def have_made(self, attempt: Callable[[int], Any]) -> None:
         """Have the server make the next part in the background. `attempt` is given its number."""

@@ -1,6 +1,7 @@
 """Streaming in parts, and the truth about a write whose reply was lost."""
 
 import _thread
+import errno
 import itertools
 import os
 import signal
@@ -292,6 +293,15 @@ class TestACopy:
         with pytest.raises(Changed, match="shrank"):
             copy(local, store)
         assert (store.objects, store.uploads) == ({}, set())
+
+    def test_of_a_source_whose_mount_says_that_it_is_gone_is_changed(self, local, monkeypatch):
+        def fails(*arguments):
+            raise FileNotFoundError(errno.ENOENT, "no such file")
+
+        monkeypatch.setattr(os, "preadv", fails)
+        with pytest.raises(Changed, match="deleted") as caught:
+            copy(local, store := NineCalls())
+        assert (caught.value.uri, store.objects, store.uploads) == (local.as_uri(), {}, set())
 
     @pytest.mark.parametrize("failure", [Changed("replaced"), NotFound("deleted")])
     def test_of_a_source_that_goes_is_changed(self, remote, failure):

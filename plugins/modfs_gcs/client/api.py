@@ -199,12 +199,10 @@ class Bucket:
         """Say what the refusal of a request to `upload_url` means."""
         try:
             yield
-        except (Changed, NotFound) as error:
-            if error.uri != self.uri(draft.key):  # It is about the file that was being sent.
-                raise
-            if isinstance(error, NotFound):
-                raise self.missing(draft.key) from error
+        except Changed as error:
             raise self.missed(draft.key, draft.condition) from error
+        except NotFound as error:
+            raise self.missing(draft.key) from error
 
     def checked(self, stored: Object, crc: int) -> Object:
         """Return what an upload made, unless a server that ignores checksums took damaged bytes."""

@@ -15,7 +15,7 @@ import urllib3
 from modfs.errors import Error, PermissionDenied, Unavailable
 from modfs.object_store import Retrier, Transient
 from modfs_gcs.client.credentials import find_account
-from modfs_gcs.client.network import Body, Reply, Route, diagnose, find_cause, origin_of
+from modfs_gcs.client.network import Body, Reply, Route, diagnose, origin_of
 from modfs_gcs.client.refusals import Refusal
 from modfs_gcs.options import Options
 
@@ -81,8 +81,6 @@ class Transport:
                     return reply
                 refusal = Refusal.parse(status, reply.headers, reply.data)
             except urllib3.exceptions.HTTPError as error:
-                if unread := find_cause(error, Error):  # The file that was being sent has failed.
-                    raise unread from unread.__cause__
                 raise diagnose(error, route.peer, self._options.timeout) from error
             if 300 <= status < 400:
                 redirects += 1

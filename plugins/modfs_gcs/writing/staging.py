@@ -32,6 +32,5 @@ def on_behalf_of(uri: str) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        if error.uri is None or is_staging(error.uri):  # Or it is the source's.
-            error.uri = uri
+        error.uri = uri
         raise

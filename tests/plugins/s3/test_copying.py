@@ -1,13 +1,16 @@
 """Copies on the server."""
 
+import errno
+import os
+
 import pytest
 
 import modfs
 from modfs.abi import WriteMode, WriteOptions
-from modfs.errors import AlreadyExists, Changed, Internal, PermissionDenied, Unavailable
+from modfs.errors import AlreadyExists, Changed, Error, Internal, PermissionDenied, Unavailable
 from modfs.files.location import locate
 from modfs.object_store import FileRange, crc32c
-from modfs_s3 import copying
+from modfs_s3 import copying, writing
 from modfs_s3.client import md5_of
 from tests.plugins.s3.buckets import (
     FINISH,
@@ -134,6 +137,21 @@ def test_local_file_is_sent_from_the_disk_with_its_checksums(bucket, relay, tmp_
     for part in relay.seen(PART):
         crc, md5 = crc32c.encode(crc32c.extend(0, part.body)), md5_of(part.body)
         assert part.header("x-amz-checksum-crc32c") == crc or part.header("Content-MD5") == md5
+
+
+@pytest.mark.parametrize("number", [errno.EIO, errno.ECONNRESET])
+def test_local_file_that_fails_as_it_is_sent_is_named(bucket, tmp_path, monkeypatch, number):
+    def fails_to_read(*arguments):
+        raise OSError(number, "the mount is failing")
+
+    (local := tmp_path / "local").write_bytes(LARGE)
+    bucket.configure(timeout=1, retry_deadline=1)
+    monkeypatch.setattr(FileRange, "crc32c", lambda part: 0)
+    monkeypatch.setattr(writing, "md5_of", lambda part: "")
+    monkeypatch.setattr(os, "preadv", fails_to_read)
+    with pytest.raises(Error, match="the mount is failing") as caught:
+        modfs.copy(local, bucket / "copy")
+    assert (caught.value.uri, bucket.keys(), bucket.uploads()) == (str(local), [], [])
 
 
 def test_local_file_that_shrinks_on_its_way_is_changed(bucket, tmp_path, monkeypatch):

@@ -155,16 +155,20 @@ def test_local_file_that_shrinks_before_a_retry_is_changed(site, relay, local):
     assert site.keys() == []
 
 
-def test_local_file_that_cannot_be_read_is_named_and_not_retried(site, relay, local, monkeypatch):
-    def fails(*arguments):
-        raise OSError(errno.EIO, "the disk is failing")
+@pytest.mark.parametrize("number", [errno.EIO, errno.ECONNRESET, errno.ENOENT, errno.EEXIST])
+def test_local_file_that_cannot_be_read_is_named_and_not_retried(site, local, monkeypatch, number):
+    reads = []
 
+    def fails(descriptor, buffers, offset):
+        reads.append(offset)
+        raise OSError(number, "the mount is failing")
+
+    os.truncate(local, 200_000)  # A small last part would be read before its request began.
     monkeypatch.setattr(os, "preadv", fails)
-    site.configure(retry_deadline=1)
-    with pytest.raises(modfs.errors.Error) as caught:
+    site.configure(timeout=1, retry_deadline=1)
+    with pytest.raises(modfs.errors.Error, match=r"the mount is failing|was deleted") as caught:
         modfs.copy(local, site / "f")
-    assert (caught.value.uri, site.keys()) == (str(local), [])
-    assert "connection" not in str(caught.value)
+    assert (caught.value.uri, site.keys(), len(reads)) == (str(local), [], len(set(reads)))
 
 
 def flips_and_loses_reply(request, forward):
