@@ -314,6 +314,7 @@ def test_defect_fails_the_check_meant_for_it(run_check, scheme):
         ("discarding", "differences::test_commit_fails_a_rivals_upload[version]"),
         ("replaces-only", "conditions::test_undeclared_condition_is_refused[delete]"),
         ("replaces-only", "conditions::test_one_racing_thread_changes_a_version"),
+        ("serial", "sizes::test_checkpoint_of_several_shards_loads"),
     ],
 )
 def test_store_that_declares_how_it_differs_passes(run_check, scheme, check_id):

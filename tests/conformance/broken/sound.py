@@ -187,3 +187,10 @@ class ReplacesOnly(Flat):
 
     def delete_version(self, path, version):
         self.delete_file(path)
+
+
+class Serial(Flat):
+    """As a bucket whose user has set `concurrency=1`."""
+
+    is_remote = True
+    concurrency = 1

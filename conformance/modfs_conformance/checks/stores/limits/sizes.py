@@ -19,6 +19,7 @@ from modfs import Capability, checkpoint
 from modfs.abi import RandomAccessFile, WriteMode
 from modfs.errors import AlreadyExists, Changed
 from modfs.files.location import locate
+from modfs.files.tuning import threads_for
 from modfs_conformance.checks.stores._content import (
     BIG,
     KIB,
@@ -331,6 +332,7 @@ def test_checkpoint_of_several_shards_loads(root: str) -> None:
     content = np.frombuffer(big(), np.uint8)
     pieces = np.split(content, [34 * MIB, 34 * MIB + 100, 44 * MIB, 62 * MIB])
     checkpoint.save(root, pieces)
-    assert len(modfs.listdir(root)) > 2, "expected an index and several shards"
+    if threads_for(locate(root)) > 1:  # A store that takes one request at a time gets one shard.
+        assert len(modfs.listdir(root)) > 2, "expected an index and several shards"
     loaded = checkpoint.load(root)
     assert [np.array_equal(*pair) for pair in zip(loaded, pieces, strict=True)] == [True] * 5
