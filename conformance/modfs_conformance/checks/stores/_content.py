@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import gc
 import hashlib
+import os
 import random
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -135,3 +137,11 @@ def assert_checksum_fits(stat: modfs.FileStat, data: bytes) -> None:
     else:
         expected = value.lower()
     assert value == expected, f"expected the {algorithm} checksum {expected}, seen {value}"
+
+
+def evict(path: Path) -> None:
+    """Drop a local file from the page cache, where the system can."""
+    if hasattr(os, "posix_fadvise"):
+        with open(path, "rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

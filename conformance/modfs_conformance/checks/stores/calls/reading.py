@@ -23,6 +23,7 @@ from modfs_conformance.checks.stores._content import (
     UNBUFFERED,
     assert_checksum_fits,
     assert_same,
+    evict,
     noise,
     plant,
     refused,
@@ -94,11 +95,26 @@ def test_direct_reader_gives_the_same_bytes(root: str) -> None:
 def test_direct_reader_of_an_uncached_file_gives_the_same_bytes(root: str, disk: Path) -> None:
     """The same holds once the file has left the page cache."""
     uri, data = _file(root, 2 * MIB + 3)
-    if hasattr(os, "posix_fadvise"):
-        with open(disk / "file", "rb") as file:
-            os.fsync(file)
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    evict(disk / "file")
     _compare_direct_reads(uri, data)
+
+
+@safety
+@probed("local_path")
+def test_direct_reader_of_a_file_cut_short_counts_only_real_bytes(root: str, disk: Path) -> None:
+    """If another program truncates the file, a direct read counts no byte that it did not read."""
+    uri, data = _file(root, 2 * MIB)
+    evict(disk / "file")
+    with closing(locate(uri).open_read()) as file:
+        direct = file.open_direct(0, len(data))
+    if direct is None:
+        return
+    os.truncate(disk / "file", len(data) - 5)
+    with closing(direct), suppress(Changed):
+        memory = mmap.mmap(-1, len(data))
+        count = direct.read_into(0, memoryview(memory))
+        assert count == len(data) - 5, "the count of a read to the old end"
+        assert_same(memory[:count], data[:count])
 
 
 def _compare_direct_reads(uri: str, data: bytes) -> None:

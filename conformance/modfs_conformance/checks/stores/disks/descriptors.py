@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -14,7 +14,7 @@ from modfs import Capability
 from modfs.abi import WriteMode
 from modfs.errors import AlreadyExists
 from modfs.files.location import locate
-from modfs_conformance.checks.stores._content import NEW, OLD, assert_same, big
+from modfs_conformance.checks.stores._content import NEW, OLD, assert_same, big, evict
 from modfs_conformance.checks.stores.disks._disk import SPILLED, inode
 from modfs_conformance.children import Child
 from modfs_conformance.declare import needs, probed
@@ -63,8 +63,20 @@ def _append_much(root: str) -> None:
     assert_same(modfs.read_bytes(f"{root}/file"), data)
 
 
+def _read_directly(root: str) -> None:
+    with closing(locate(f"{root}/old").open_read()) as file:
+        direct = file.open_direct(0, len(OLD))
+    if direct is not None:
+        direct.close()
+
+
+def _clone(root: str) -> None:
+    locate(f"{root}/file").clone_from(locate(f"{root}/old"))
+
+
 _WORK = [
-    *(_write, _copy, _abort),
+    *(_write, _copy, _abort, _read_directly),
+    pytest.param(_clone, marks=needs(Capability.CLONE)),
     pytest.param(_lose_a_race, marks=needs(Capability.EXCLUSIVE_CREATE)),
     pytest.param(_replace_version, marks=needs(Capability.CONDITIONAL_WRITE)),
     pytest.param(_append, marks=needs(Capability.APPEND)),
@@ -85,11 +97,14 @@ def _is_null(descriptor: int) -> bool:
 
 
 @pytest.mark.parametrize("work", _WORK, ids=lambda work: work.__name__[1:].replace("_", "-"))
-def test_descriptors_are_left_as_they_were(root: str, work: Callable[[str], None]) -> None:
+def test_descriptors_are_left_as_they_were(
+    root: str, disk: Path, work: Callable[[str], None]
+) -> None:
     """A call closes each descriptor that it opened and no other, even if it was given number 0."""
 
     def as_a_daemon() -> None:
         modfs.write_bytes(f"{root}/old", OLD)
+        evict(disk / "old")
         os.close(0)
         before = _open_files()
         work(root)
