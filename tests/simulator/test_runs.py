@@ -5,7 +5,14 @@ from tests.simulator.report import report
 from tests.simulator.shrinking import shrink
 from tests.simulator.simulation import explore
 
-SEEDS = [*range(700), *range(WITH_OPTIONS, WITH_OPTIONS + 120)]
+RARE = {
+    1_005_839: "a step that was in the way has rotted since it was found sound",
+    1_010_303: "a step that a reader has passed over as void is saved, and the one below is pruned",
+    1_010_749: "gc takes the shards of a rewind just before it commits",
+    1_012_308: "a shard is deleted while it is open",
+}
+"""Seeds that meet what fewer than one schedule in a thousand does."""
+SEEDS = [*range(700), *range(WITH_OPTIONS, WITH_OPTIONS + 120), *RARE]
 
 
 class Quarter:

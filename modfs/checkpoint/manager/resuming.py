@@ -140,6 +140,9 @@ class RunReader:
     def _look_at_steps(self, damage: Damage) -> tuple[list[Sighting], bool]:
         fence, survey = self._fence, self._survey
         survey.list_steps()
+        # What an earlier look has passed over may have been saved over since.
+        known = survey.steps().values()
+        survey.examine(step.number for step in known if not _is_open(Sighting.of(step), damage))
         sightings: list[Sighting] = []
         judged: dict[int, Step] = {}
         for number in reversed(survey.numbers):
@@ -169,5 +172,5 @@ class RunReader:
 
 
 def _is_open(sighting: Sighting, damage: Damage) -> bool:
-    """Whether another look at a step could change what a resume does with it."""
+    """Whether a resume may yet want a step, as it now is."""
     return sighting.state != "void" and sighting not in damage

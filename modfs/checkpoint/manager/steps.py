@@ -19,11 +19,13 @@ from modfs.files.copying.order import (
     INDEX_NAME,
     MARK_NAME,
     RECORD_NAME,
+    SHARD_NAME,
     Role,
     committed_ids,
     in_order,
     is_ours,
     mark_name,
+    notice_name,
 )
 from modfs.files.copying.record import Removals, StepRecord, from_text
 from modfs.files.location import Location
@@ -197,10 +199,22 @@ def _with_record(directory: Location, step: Step) -> Step:
     if record and step.status is Status.UNFINISHED:
         return step._replace(coming_id=record.save_id)
     if record and step.save_id and (said := record.of_save(step.save_id)):
-        return step._replace(metric=said[0], removes=said[1])
+        metric, removes = said
+        if not marked and max(removes, default=0) > step.number and _was_collected(step):
+            return step._replace(status=Status.DISCARDED)  # It must not void the later steps.
+        return step._replace(metric=metric, removes=removes)
     if record and step.stamp:  # The record is of another save, which never committed here.
         return step._replace(metric=from_text(step.stamp.metric))
     return step._replace(metric_lost=step.save_id is not None)
+
+
+def _was_collected(step: Step) -> bool:
+    """Whether `gc` took the shards of a stalled save, which has yet to take back its commit."""
+    shards = (SHARD_NAME.fullmatch(name) for name in step.entries)
+    return step.status is Status.DAMAGED and (
+        notice_name(step.save_id or "", "abandoned") in step.entries
+        or not any(shard and shard["save_id"] == step.save_id for shard in shards)
+    )
 
 
 def _is_a_managers(step: Step, record: StepRecord | None, marked: set[str], has_id: bool) -> bool:

@@ -98,11 +98,8 @@ class Survey:
         self._examined.clear()
         self._judged = self._in_flight = None
 
-    def verdict(self, save_id: str) -> bool | None:
-        """Return whether a save was sound when it was read in full, if it was."""
-        return self._verdicts.get(save_id)
-
     def give_verdict(self, number: int, save_id: str, is_sound: bool) -> None:
+        """Remember whether a save was sound when it was read in full."""
         self._verdicts[save_id], self._judged = is_sound, None
         if number in self._known and is_sound == self._known[number].is_marked_damaged:
             self.unsettled.add(number)

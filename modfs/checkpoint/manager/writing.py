@@ -237,16 +237,15 @@ class RunWriter:
             )
         return found_damage
 
-    def _is_sound(self, step: Step, *, again: bool = False) -> bool:
+    def _is_sound(self, step: Step) -> bool:
+        """Read a step in full. It may have rotted, or been mended, since an earlier reading."""
         assert step.save_id
-        if again or self._survey.verdict(step.save_id) is None:
-            try:
-                verify(self._survey.directory(step.number).address)
-            except DataLoss:
-                self._survey.give_verdict(step.number, step.save_id, False)
-            else:
-                self._survey.give_verdict(step.number, step.save_id, True)
-        return bool(self._survey.verdict(step.save_id))
+        is_sound = False
+        with suppress(DataLoss):
+            verify(self._survey.directory(step.number).address)
+            is_sound = True
+        self._survey.give_verdict(step.number, step.save_id, is_sound)
+        return is_sound
 
     def _obsolete(self, new: Step, rewind: bool) -> list[Step]:
         """Return the steps to delete, on nothing that was only remembered."""
@@ -268,7 +267,7 @@ class RunWriter:
             for step in accused:
                 tried.add(step.number)
                 try:
-                    self._is_sound(step, again=True)
+                    self._is_sound(step)
                 except Error:
                     in_doubt.add(step.number)
 

@@ -57,22 +57,27 @@ def with_source(
 
     With `warns`, a warning names the entries that are skipped: all, or those under `keys`.
     """
-    root = _find_root(location)
+    root, was_changed = _find_root(location), False
     for _ in range(_MAX_ATTEMPTS):
+        save_id = None
         try:
             # Whatever is in no known format gets the first one's account of what is wrong.
             found = next((each for each in _FORMATS if each.recognizes(root)), _FORMATS[0])
             with closing(found.open(root, verify)) as source:
+                save_id = source.save_id
                 check_tensor_count(len(source.tensors), location.uri)
                 if layouts.is_partial(root.name) and len(source.files) == 1:
                     warn(f"{root.file.uri}: this is one shard of several, and not the whole model")
                 if warns:
                     _report_skipped(source, keys, location)
                 return use(source)
-        except (DataLoss, Changed):
+        except (DataLoss, Changed) as error:
             previous, root = root, _find_root(location)
             if root.data == previous.data:
-                raise
+                # Our own shards never change, so opening one anew shows whether it is damaged.
+                if was_changed or not (save_id and isinstance(error, Changed)):
+                    raise
+                was_changed = True
     raise Changed(f"it was overwritten during each of {_MAX_ATTEMPTS} reads", location.uri)
 
 

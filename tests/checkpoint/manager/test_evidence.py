@@ -10,6 +10,8 @@ import pytest
 import modfs
 from modfs import checkpoint
 from modfs.checkpoint import Manager
+from modfs.checkpoint.manager import steps
+from modfs.checkpoint.manager.writing import RunWriter
 from modfs.errors import DataLoss, FailedPrecondition
 from modfs.files.location import GuardedReader, Location
 from modfs_conformance import faults
@@ -145,3 +147,40 @@ def test_a_step_that_is_a_link_is_never_saved_into(tmp_path):
     (tmp_path / "work/step-1").symlink_to(tmp_path / "base/step-1")
     with pytest.raises(FailedPrecondition, match="move it away"):
         run(tmp_path / "work", [1])
+
+
+def test_a_step_that_was_in_the_way_blocks_no_more_once_it_has_rotted(root):
+    run(root, [1, 2, 3])
+    job = Job(root)
+    with pytest.raises(FailedPrecondition, match="while step 3 exists"):
+        job.save(2, state(2))
+    flip(shards(f"{root}/step-3")[0], -1)
+    job.save(2, state(2))
+    assert job.steps() == [1, 2]
+
+
+@pytest.mark.parametrize("gc_has_ended", [True, False])
+def test_a_rewind_that_gc_collected_before_its_commit_voids_nothing(root, gc_has_ended):
+    run(root, [1, 3])
+    with mock.patch.object(RunWriter, "finish"):  # It is killed once it has committed.
+        Job(root).save(2, state(2), rewind=True)
+    save_id = checkpoint.inspect(f"{root}/step-2").save_id
+    for shard in shards(f"{root}/step-2"):
+        modfs.remove(shard)
+        if not gc_has_ended:
+            modfs.write_bytes(shard, b"")
+            modfs.write_bytes(f"{root}/step-2/.modfs-{save_id}.abandoned", b"")
+    job = Job(root)
+    assert_same(job.load_latest(), (3, state(3)))
+    job.save(4, state(4))
+    assert on_disk(root) == [1, 3, 4]
+
+
+def test_a_rewind_that_had_its_mark_voids_the_later_steps_though_its_shards_are_lost(root):
+    run(root, [1, 3])
+    with mock.patch.object(steps, "remove"):
+        Job(root).save(2, state(2), rewind=True)
+    for shard in shards(f"{root}/step-2"):
+        modfs.remove(shard)
+    with pytest.warns(RuntimeWarning, match="step 2, which is damaged"):
+        assert_same(Job(root).load_latest(), (1, state(1)))
