@@ -11,7 +11,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from itertools import takewhile
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from modfs.caller import warn
 from modfs.checkpoint.format.index import Stamp
@@ -27,6 +27,8 @@ from modfs.errors import Changed, DataLoss, Error, FailedPrecondition, NotFound
 from modfs.files import conditional
 from modfs.files.copying.order import RECORD_NAME
 from modfs.files.copying.record import StepRecord, as_text
+
+_T = TypeVar("_T")
 
 _ATTEMPTS = 10
 
@@ -64,18 +66,19 @@ class RunWriter:
 
     def admit(self, number: int, rewind: bool) -> None:
         """Raise if `begin` would refuse a step for its number. This writes nothing."""
-        self._look(number)
-        self._admit(number, rewind)
+
+        def attempt() -> None:
+            self._look(number)
+            self._admit(number, rewind)
+
+        _despite_others(attempt)
 
     def begin(self, new: Step, *, rewind: bool) -> BegunSave:
         """Admit a step and write its record, having claimed the run if need be.
 
         A step that has a save id and a stamp already, from the run's other tier, keeps them.
         """
-        for _ in range(_ATTEMPTS - 1):
-            with suppress(*conditional.MISSES, NotFound):  # A replaced job's last act, or `gc`'s.
-                return self._try_to_begin(new, rewind)
-        return self._try_to_begin(new, rewind)
+        return _despite_others(lambda: self._try_to_begin(new, rewind))
 
     def finish(self, number: int, begun: BegunSave, spared: Container[int] = ()) -> None:
         """See that a committed step counts, then mark it and delete what is obsolete."""
@@ -281,6 +284,14 @@ class RunWriter:
             if step.wrong_marks():
                 self._survey.forget(step.number)
                 step_files.mend_marks(self._survey.directory(step.number), step)
+
+
+def _despite_others(attempt: Callable[[], _T]) -> _T:
+    """Start over if another job, or `gc`, changes or deletes what an attempt has looked at."""
+    for _ in range(_ATTEMPTS - 1):
+        with suppress(*conditional.MISSES, NotFound):
+            return attempt()
+    return attempt()
 
 
 def _is_accused(step: Step, new: Step) -> bool:

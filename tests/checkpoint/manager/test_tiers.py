@@ -398,3 +398,19 @@ def test_incremental_steps_are_cloned_within_the_bucket(gs_root, local, monkeypa
     (clone,) = incremental.cloned(gs_root, 4)
     assert {call.method for call in calls if clone.endswith(call.path)} <= {"stat", "list_dir"}
     incremental.assert_whole(gs_root, 3, 4)
+
+
+def test_an_upload_that_a_dead_gc_blocks_goes_through_after_another_gc(bucket, local):
+    killed_owing(bucket, local, [1], [2])
+    save_id = checkpoint.inspect(local / "step-2").save_id
+    modfs.write_bytes(f"{bucket}/step-2/.modfs-{save_id}.abandoned", b"")
+
+    def restart():
+        with held_back(), Manager(bucket, local=local) as manager:
+            manager.claim()
+
+    with pytest.raises(FailedPrecondition, match="gc took this save for dead"):
+        restart()
+    checkpoint.gc(bucket, min_age=0)
+    restart()
+    assert_same(Manager(bucket).load_latest(), (2, state(2)))
