@@ -1,20 +1,44 @@
 """`folders://`: a sound store that takes the freedoms which the others leave unused.
 
 It rolls up shallow listings and deletes in bulk, refuses the empty key, and has real folders
-for markers.
+for markers. It leaves reads, clones and renames to the base, as a cloud does. Every other listing
+breaks off, and every deletion loses its reply.
 """
 
+import threading
+from contextlib import nullcontext
+from dataclasses import dataclass
+
 import modfs
-from modfs.abi import Entry
+from modfs.abi import Capability, Entry
 from modfs.errors import DirectoryNotEmpty, InvalidArgument
+from modfs.object_store import ObjectStore, StoreOptions, Transient
 from modfs_memory import MemoryFileSystem
+
+_turn = threading.local()
 
 
 class Folders(MemoryFileSystem):
     abi_revision = 2
+    capabilities = MemoryFileSystem.capabilities & ~Capability.ATOMIC_RENAME
+    read_bytes, clone, rename = ObjectStore.read_bytes, ObjectStore.clone, ObjectStore.rename
+
+    @dataclass(frozen=True)
+    class Options(StoreOptions):
+        retry_delay: float = 1e-6
+        concurrency: int = 1
 
     def head(self, key):
         return super().head(_named(key))
+
+    def open_latest(self, key, offset, length):
+        data, stat = self._get(_named(key))
+
+        def receive(buffer):
+            buffer[:] = memoryview(data)[offset : offset + len(buffer)]
+            return len(buffer)
+
+        return nullcontext((stat, receive) if offset < stat.size else None)
 
     def put(self, key, data, options):
         super().put(_named(key), data, options)
@@ -26,12 +50,25 @@ class Folders(MemoryFileSystem):
             if shallow and slash:
                 entry = Entry(f"{prefix}{name}/", is_dir=True)
             entries[entry.name] = entry
-        return entries.values()
+        for number, entry in enumerate(entries.values()):
+            if number == 1:
+                _turn.breaks = not getattr(_turn, "breaks", False)
+                if _turn.breaks:
+                    raise Transient("the listing broke off")
+            yield entry
 
     def delete(self, key):
-        if key.endswith("/") and any(e.name != key for e in self.list_objects(key, shallow=True)):
+        if key.endswith("/") and any(e.name != key for e in super().list_objects(key, True)):
             raise DirectoryNotEmpty("a folder must be emptied first")
         super().delete(key)
+        raise Transient("the reply was lost")
+
+    def delete_version(self, path, version):
+        def attempt(key):
+            MemoryFileSystem.delete_version(self, path, version)
+            raise Transient("the reply was lost")
+
+        self.delete_once(path, attempt)
 
     def delete_many(self, keys):
         if any(key.endswith("/") for key in keys):
