@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 from unittest import mock
@@ -104,6 +104,31 @@ def jostled() -> Iterator[None]:
     odds = 0.3 * chance() ** 3  # Some runs dawdle and most hurry, so that one overtakes another.
     with _profiled(give_way):
         yield
+
+
+def in_step(function: Callable[[int], object], calls: int = 300) -> None:
+    """Call `function(0)` and `function(1)` in threads that meet before each of their next calls.
+
+    So both take the first of two steps before either takes the second, however busy the machine is.
+    Once one is kept waiting, as by a lock that the other holds, they go their own ways.
+    """
+    meeting = threading.Barrier(2, timeout=MEETING_TIMEOUT / 2)
+
+    def run(number: int) -> None:
+        made = itertools.count()
+
+        def meet(frame: object, event: str, argument: object) -> None:
+            if event in ("call", "c_call") and not meeting.broken and next(made) < calls:
+                with suppress(threading.BrokenBarrierError):
+                    meeting.wait()
+
+        try:
+            with _profiled(meet):
+                function(number)
+        finally:
+            meeting.abort()
+
+    at_once(2, run)
 
 
 def interrupt_evenly(call: Callable[[], object], rival: Callable[[], object], times: int) -> None:

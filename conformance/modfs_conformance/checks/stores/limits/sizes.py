@@ -36,6 +36,7 @@ from modfs_conformance.checks.stores._content import (
 )
 from modfs_conformance.checks.stores._racing import (
     at_once,
+    in_step,
     interrupt_evenly,
     jostled,
     slow_motion,
@@ -182,10 +183,11 @@ def test_one_reader_serves_large_reads_at_once(root: str) -> None:
                 _assert_reads(file, number * 300_007, size, data)
 
         at_once(3, read)
+        if size > MIB + 1:  # Chance alone would need many rounds, which are dear at these sizes.
+            in_step(lambda number: _assert_reads(file, number * 300_007, size, data))
 
     with closing(locate(f"{root}/file").open_read()) as file:
-        # A race that only large reads meet needs more than two chances to show.
-        for size in 5 * KIB, 70 * KIB, 300 * KIB, MIB + 1, *[5 * MIB] * 5, 32 * MIB + 1:
+        for size in 5 * KIB, 70 * KIB, 300 * KIB, MIB + 1, 5 * MIB, 32 * MIB + 1:
             read_together(size)
 
 
