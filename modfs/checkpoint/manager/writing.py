@@ -66,12 +66,7 @@ class RunWriter:
 
     def admit(self, number: int, rewind: bool) -> None:
         """Raise if `begin` would refuse a step for its number. This writes nothing."""
-
-        def attempt() -> None:
-            self._look(number)
-            self._admit(number, rewind)
-
-        _despite_others(attempt)
+        _despite_others(lambda: self._try_to_admit(number, rewind))
 
     def begin(self, new: Step, *, rewind: bool) -> BegunSave:
         """Admit a step and write its record, having claimed the run if need be.
@@ -141,6 +136,10 @@ class RunWriter:
 
         return delete
 
+    def _try_to_admit(self, number: int, rewind: bool) -> None:
+        self._look(number)
+        self._admit(number, rewind)
+
     def _try_to_begin(self, new: Step, rewind: bool) -> BegunSave:
         fence = self._fence
         claim = fence.held
@@ -148,7 +147,8 @@ class RunWriter:
             fence.check()
             if new.stamp and not claim:
                 raise FailedPrecondition("the run's claims have been deleted", fence.root.uri)
-            self.admit(new.number, rewind)  # A save that is refused must not replace a live job.
+            # A save that is refused must not replace a live job.
+            self._try_to_admit(new.number, rewind)
             claim = self.take(claim.floor if claim and new.stamp else new.number)
         else:
             self._look(new.number)
