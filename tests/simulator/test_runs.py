@@ -10,6 +10,7 @@ RARE = {
     1_010_303: "a step that a reader has passed over as void is saved, and the one below is pruned",
     1_010_749: "gc takes the shards of a rewind just before it commits",
     1_012_308: "a shard is deleted while it is open",
+    1_015_236: "gc dies while it collects an upload that was broken off",
     1_016_995: "a step that is in the way of a tiered save is pruned while it is verified",
 }
 """Seeds that meet what fewer than one schedule in a thousand does."""

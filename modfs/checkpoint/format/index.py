@@ -155,6 +155,11 @@ def padded(data: bytes) -> bytes:
     return integrity.seal(INDEX_OPENING, data + b"\n")
 
 
+def renamed(data: bytes, old_id: str, new_id: str) -> bytes:
+    """Return an index that says the same of a save with another id, and of its shards' names."""
+    return integrity.seal(INDEX_OPENING, data.replace(old_id.encode(), new_id.encode()))
+
+
 def are_alike(data: bytes | None, other: bytes | None) -> bool:
     """Whether two indexes are the same, but for what `padded` changes."""
     start = len(INDEX_OPENING) + len(integrity.BLANK_SEAL)

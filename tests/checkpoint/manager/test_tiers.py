@@ -400,17 +400,20 @@ def test_incremental_steps_are_cloned_within_the_bucket(gs_root, local, monkeypa
     incremental.assert_whole(gs_root, 3, 4)
 
 
-def test_an_upload_that_a_dead_gc_blocks_goes_through_after_another_gc(bucket, local):
-    killed_owing(bucket, local, [1], [2])
-    save_id = checkpoint.inspect(local / "step-2").save_id
-    modfs.write_bytes(f"{bucket}/step-2/.modfs-{save_id}.abandoned", b"")
+@pytest.mark.parametrize("incremental", [False, True])
+@pytest.mark.parametrize("taken", [2, 3])
+def test_an_upload_that_gc_took_for_dead_arrives_under_other_names(
+    bucket, local, taken, incremental
+):
+    killed_owing(bucket, local, [1], [2, 3], incremental=incremental)
+    save_id = checkpoint.inspect(local / f"step-{taken}").save_id
+    modfs.write_bytes(f"{bucket}/step-{taken}/.modfs-{save_id}.abandoned", b"")
 
-    def restart():
-        with held_back(), Manager(bucket, local=local) as manager:
+    for _ in range(2):
+        with Manager(bucket, local=local, incremental=incremental) as manager:
             manager.claim()
-
-    with pytest.raises(FailedPrecondition, match="gc took this save for dead"):
-        restart()
-    checkpoint.gc(bucket, min_age=0)
-    restart()
-    assert_same(Manager(bucket).load_latest(), (2, state(2)))
+        for shard in shards(f"{bucket}/step-{taken}"):
+            if save_id in shard:  # The gc may only have stalled.
+                modfs.remove(shard)
+        assert Manager(bucket).steps() == [1, 2, 3]
+        assert_same(checkpoint.load(f"{bucket}/step-{taken}"), state(taken))

@@ -6,12 +6,12 @@ from collections.abc import Container
 from contextlib import suppress
 
 from modfs.abi import WriteMode, WriteOptions
-from modfs.checkpoint.format.index import Index
+from modfs.checkpoint.format.index import Index, renamed
 from modfs.checkpoint.loading.calls import verify
 from modfs.checkpoint.manager.run import Run
 from modfs.checkpoint.manager.steps import Status, Step
 from modfs.checkpoint.manager.writing import BegunSave
-from modfs.checkpoint.saving.commit import Transaction
+from modfs.checkpoint.saving.commit import Transaction, new_save_id
 from modfs.errors import DataLoss, Error, FailedPrecondition, NotFound, Unavailable
 from modfs.files.copying import shards, twins
 from modfs.files.copying.indexes import HeldIndex
@@ -59,16 +59,28 @@ def _send(held: HeldIndex, number: int, bucket: Run, owed: Container[int], rewin
     metric = from_text(stamp.metric)
     step = Step(number, {}, Status.GOOD, True, save_id=index.save_id, stamp=stamp, metric=metric)
     begun = bucket.writer.begin(step, rewind=rewind)
-    directory = bucket.directory(number)
-    # It is given no shards to delete on failure: the job that takes over uploads the same names.
-    with Transaction(directory, overwrite=True, fenced=begun.fenced) as transaction:
-        _bring_shards(held, directory, _twins(held, bucket, begun))
-        transaction.check(index.shards())
-        transaction.commit(held.data)
-    bucket.survey.give_verdict(number, index.save_id, True)
+    try:
+        _commit(held, index, bucket, begun)
+    except FailedPrecondition:
+        # `gc` has taken an attempt for dead. It may yet delete those names, however long from now.
+        begun = bucket.writer.begin(step._replace(save_id=new_save_id()), rewind=rewind)
+        _commit(held, index, bucket, begun)
+    bucket.survey.give_verdict(number, begun.fenced.save_id, True)
     # Their uploads will use the same names again, which a deletion that stalled would then take.
     to_come = [old.number for old in begun.obsolete if old.number > number and old.number in owed]
     bucket.writer.finish(number, begun, to_come)
+
+
+def _commit(held: HeldIndex, index: Index, bucket: Run, begun: BegunSave) -> None:
+    """Commit the step in the bucket, under the save id that it was begun with."""
+    directory, save_id = bucket.directory(begun.fenced.stamp.step), begun.fenced.save_id
+    data = renamed(held.data, index.save_id, save_id)
+    copies = {name: directory.child(name.replace(index.save_id, save_id)) for name in held.shards}
+    # It is given no shards to delete on failure: the job that takes over uploads the same names.
+    with Transaction(directory, overwrite=True, fenced=begun.fenced) as transaction:
+        _bring_shards(held, copies, _twins(held, bucket, begun), threads_for(directory))
+        transaction.check([s._replace(name=copies[s.name].name) for s in index.shards()])
+        transaction.commit(data)
 
 
 def _twins(held: HeldIndex, bucket: Run, begun: BegunSave) -> dict[str, Location]:
@@ -78,9 +90,11 @@ def _twins(held: HeldIndex, bucket: Run, begun: BegunSave) -> dict[str, Location
     return twins.find_twins(bucket.survey.root, good, begun.neighbour)
 
 
-def _bring_shards(held: HeldIndex, directory: Location, found: dict[str, Location]) -> None:
+def _bring_shards(
+    held: HeldIndex, copies: dict[str, Location], found: dict[str, Location], threads: int
+) -> None:
     def bring(name: str) -> None:
-        source, copy = held.location.parent.child(name), directory.child(name)
+        source, copy = held.location.parent.child(name), copies[name]
         expected = held.expected[name]
         twin = found.get(expected.origin)
         # A file of that name may be one that an earlier attempt has committed.
@@ -92,4 +106,4 @@ def _bring_shards(held: HeldIndex, directory: Location, found: dict[str, Locatio
     # A link keeps its old date, so it waits for a fresh file that shows `gc` that the save lives.
     cloned = {name for name, expected in held.expected.items() if expected.origin in found}
     for names in held.shards - cloned, cloned:
-        map_in_threads(bring, sorted(names), threads_for(directory))
+        map_in_threads(bring, sorted(names), threads)
