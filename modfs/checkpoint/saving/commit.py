@@ -46,6 +46,15 @@ def new_save_id() -> str:
     return secrets.token_hex(16)
 
 
+def new_alias(save_id: str) -> str:
+    """Return another id for a save, by which `is_same_save` knows it."""
+    return save_id[:16] + new_save_id()[16:]
+
+
+def is_same_save(save_id: str | None, other: str | None) -> bool:
+    return bool(save_id and other and save_id[:16] == other[:16])
+
+
 class FencedSave(NamedTuple):
     """What a manager adds to the save of a step."""
 
@@ -105,8 +114,8 @@ class Transaction:
         stat = self.directory.stat_if_any()
         if stat and not stat.is_dir:
             raise NotADirectory("a checkpoint is a directory, not a file", self.directory.uri)
-        if stat:
-            self._check_replaceable()
+        if stat and (trouble := self._find_trouble(self._check_replaceable())):
+            raise trouble
         if not self._overwrite:
             self.directory.require(Capability.EXCLUSIVE_CREATE)
         self.directory.prepare_dir(durable=True)

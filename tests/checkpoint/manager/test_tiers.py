@@ -400,20 +400,33 @@ def test_incremental_steps_are_cloned_within_the_bucket(gs_root, local, monkeypa
     incremental.assert_whole(gs_root, 3, 4)
 
 
-@pytest.mark.parametrize("incremental", [False, True])
-@pytest.mark.parametrize("taken", [2, 3])
-def test_an_upload_that_gc_took_for_dead_arrives_under_other_names(
-    bucket, local, taken, incremental
-):
-    killed_owing(bucket, local, [1], [2, 3], incremental=incremental)
-    save_id = checkpoint.inspect(local / f"step-{taken}").save_id
-    modfs.write_bytes(f"{bucket}/step-{taken}/.modfs-{save_id}.abandoned", b"")
+def taken_for_dead(bucket, local, step):
+    """Leave the notice of a gc that has died or stalled, and return the save that it names."""
+    save_id = checkpoint.inspect(local / f"step-{step}").save_id
+    modfs.write_bytes(f"{bucket}/step-{step}/.modfs-{save_id}.abandoned", b"")
+    return save_id
 
-    for _ in range(2):
-        with Manager(bucket, local=local, incremental=incremental) as manager:
-            manager.claim()
-        for shard in shards(f"{bucket}/step-{taken}"):
-            if save_id in shard:  # The gc may only have stalled.
-                modfs.remove(shard)
-        assert Manager(bucket).steps() == [1, 2, 3]
-        assert_same(checkpoint.load(f"{bucket}/step-{taken}"), state(taken))
+
+@pytest.mark.parametrize("incremental", [False, True])
+@pytest.mark.parametrize("step", [2, 3])
+def test_an_upload_that_gc_took_for_dead_goes_under_other_names(bucket, local, step, incremental):
+    killed_owing(bucket, local, [1], [2, 3], incremental=incremental)
+    save_id = taken_for_dead(bucket, local, step)
+    with Manager(bucket, local=local, incremental=incremental) as manager:
+        manager.claim()
+    assert Manager(bucket).steps() == [1, 2, 3]
+    assert_same(checkpoint.load(f"{bucket}/step-{step}"), state(step))
+    assert not [shard for shard in shards(f"{bucket}/step-{step}") if save_id in shard]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_step_that_went_under_other_names_has_arrived(bucket, local):
+    killed_owing(bucket, local, [1], [2])
+    taken_for_dead(bucket, local, 2)
+    with Manager(bucket, local=local) as manager:
+        manager.claim()
+    arrived = shards(f"{bucket}/step-2")
+    for restart in Manager.load_latest, Manager.claim:
+        with Manager(bucket, local=local) as manager:
+            restart(manager)
+    assert shards(f"{bucket}/step-2") == arrived

@@ -26,6 +26,7 @@ from modfs.checkpoint.manager.tiers.local import LocalFence, LocalTier
 from modfs.checkpoint.manager.tiers.resuming import TieredReader
 from modfs.checkpoint.manager.tiers.uploading import upload
 from modfs.checkpoint.protocols.team import Team
+from modfs.checkpoint.saving.commit import is_same_save
 from modfs.errors import DataLoss, Error, FailedPrecondition, ResourceExhausted
 from modfs.files.location import Location
 
@@ -197,8 +198,8 @@ class TieredRun:
         there = [s for s in self._bucket.survey.steps().values() if s.status is Status.GOOD]
         top = there[-1] if there else Step(-1)
         here = self._tier.judge(self.fence, self._bucket.survey).values()
-        newer = (step for step in here if step.number >= top.number and step.save_id != top.save_id)
-        return [step for step in newer if step.status is Status.GOOD]
+        good = (step for step in here if step.number >= top.number and step.status is Status.GOOD)
+        return [step for step in good if not is_same_save(step.save_id, top.save_id)]
 
     def _send(self, request: Request) -> None:
         number = request.step.number

@@ -11,7 +11,7 @@ from modfs.checkpoint.loading.calls import verify
 from modfs.checkpoint.manager.run import Run
 from modfs.checkpoint.manager.steps import Status, Step
 from modfs.checkpoint.manager.writing import BegunSave
-from modfs.checkpoint.saving.commit import Transaction, new_save_id
+from modfs.checkpoint.saving.commit import Transaction, new_alias
 from modfs.errors import DataLoss, Error, FailedPrecondition, NotFound, Unavailable
 from modfs.files.copying import shards, twins
 from modfs.files.copying.indexes import HeldIndex
@@ -63,7 +63,7 @@ def _send(held: HeldIndex, number: int, bucket: Run, owed: Container[int], rewin
         _commit(held, index, bucket, begun)
     except FailedPrecondition:
         # `gc` has taken an attempt for dead. It may yet delete those names, however long from now.
-        begun = bucket.writer.begin(step._replace(save_id=new_save_id()), rewind=rewind)
+        begun = bucket.writer.begin(step._replace(save_id=new_alias(index.save_id)), rewind=rewind)
         _commit(held, index, bucket, begun)
     bucket.survey.give_verdict(number, begun.fenced.save_id, True)
     # Their uploads will use the same names again, which a deletion that stalled would then take.
