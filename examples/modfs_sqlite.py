@@ -117,9 +117,8 @@ class SQLiteFileSystem(MultipartStore):
         found = []
         with self.transaction() as db:
             for version, key in db.execute(query, [time.time_ns() - min_age * 1e9]).fetchall():
-                directory, name = posixpath.split(f"/{key}")
-                if directory == path and (dry_run or _discard(db, version)):
-                    found.append(Entry(name, is_dir=False))
+                if posixpath.dirname(f"/{key}") == path and (dry_run or _discard(db, version)):
+                    found.append(Entry(f"upload-{version}", is_dir=False))
         return found
 
     def close(self) -> None:

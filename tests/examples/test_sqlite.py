@@ -38,4 +38,4 @@ fs = locate("sqlite://db/").fs
 print(modfs.listdir("sqlite://db/"), fs.sweep("/run", 3600, False), fs.sweep("/", 0, False))
 print(has_parts(), [entry.name for entry in fs.sweep("/run", 0, False)], has_parts())
 """
-    assert run_python(program, PLUGIN, cwd=tmp_path) == "[] [] []\nTrue ['a'] False\n"
+    assert run_python(program, PLUGIN, cwd=tmp_path) == "[] [] []\nTrue ['upload-1'] False\n"

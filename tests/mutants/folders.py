@@ -2,7 +2,7 @@
 
 It rolls up shallow listings and deletes in bulk, refuses the empty key, and has real folders
 for markers. It leaves reads, clones and renames to the base, as a cloud does. Every other listing
-breaks off, and every deletion loses its reply.
+breaks off, and every deletion loses first its request and then its reply.
 """
 
 import threading
@@ -52,19 +52,19 @@ class Folders(MemoryFileSystem):
             entries[entry.name] = entry
         for number, entry in enumerate(entries.values()):
             if number == 1:
-                _turn.breaks = not getattr(_turn, "breaks", False)
-                if _turn.breaks:
-                    raise Transient("the listing broke off")
+                _fail_in_turn("the listing broke off")
             yield entry
 
     def delete(self, key):
         if key.endswith("/") and any(e.name != key for e in super().list_objects(key, True)):
             raise DirectoryNotEmpty("a folder must be emptied first")
+        _fail_in_turn("the request was lost")
         super().delete(key)
         raise Transient("the reply was lost")
 
     def delete_version(self, path, version):
         def attempt(key):
+            _fail_in_turn("the request was lost")
             MemoryFileSystem.delete_version(self, path, version)
             raise Transient("the reply was lost")
 
@@ -74,6 +74,13 @@ class Folders(MemoryFileSystem):
         if any(key.endswith("/") for key in keys):
             raise InvalidArgument("a folder cannot be deleted in bulk")
         return keys
+
+
+def _fail_in_turn(reason):
+    """Fail every other time that a thread comes here for this reason."""
+    is_due = vars(_turn)[reason] = not vars(_turn).get(reason)
+    if is_due:
+        raise Transient(reason)
 
 
 def _named(key):

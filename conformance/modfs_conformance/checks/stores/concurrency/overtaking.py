@@ -96,7 +96,7 @@ def test_overtaken_read_is_whole_or_not_found(root: str) -> None:
 
 def test_overtaken_deletion_succeeds_or_is_not_found(root: str) -> None:
     """Wherever one deletion overtakes another, each succeeds or is NotFound."""
-    for outcomes in _overtakings(root, _delete, _delete):
+    for outcomes in _overtakings(root, _delete, _delete, stops=2 * _STOPS):
         assert set(outcomes) in ({None}, {None, NotFound})
         assert modfs.listdir(root) == []
 

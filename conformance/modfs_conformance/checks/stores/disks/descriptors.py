@@ -64,7 +64,9 @@ def _append_much(root: str) -> None:
 
 
 def _read_directly(root: str) -> None:
+    lowest = os.open(os.devnull, os.O_RDONLY)
     with closing(locate(f"{root}/old").open_read()) as file:
+        os.close(lowest)  # That number is for the direct reader.
         direct = file.open_direct(0, len(OLD))
     if direct is not None:
         direct.close()

@@ -120,6 +120,7 @@ def test_sweep_finds_what_a_killed_writer_left(
         caveat("a killed writer leaves its data in the temporary directory, out of sweep's reach")
     place = locate(top)
     found = sorted(entry.name for entry in place.sweep(_AT_ONCE, dry_run=True))
+    assert {"file", "new"}.isdisjoint(found), "staging has the name of the file it was to become"
     assert sorted(entry.name for entry in place.sweep(_AT_ONCE)) == found, "a dry run differs"
     assert place.sweep(_AT_ONCE, dry_run=True) == []
     assert _holding_data(made) == [], "sweep left these local files of a killed writer"
@@ -132,10 +133,11 @@ def test_sweep_finds_what_a_killed_writer_left(
 
 
 @pytest.mark.modfs_safety
-def test_sweep_spares_files_and_live_writers(root: str) -> None:
+@pytest.mark.parametrize("size", _SIZES)
+def test_sweep_spares_files_and_live_writers(root: str, size: int) -> None:
     """`sweep` takes no published file, no staging below its age, and none of another directory."""
     files = plant(root, ".hidden", "a.tmp", "below/file")
-    data = big()[: _SIZES[0]]
+    data = big()[:size]
     with modfs.open(f"{root}/below/new", "wb") as file:
         file.write(data)
         assert locate(f"{root}/below").sweep(_DAY) == []
@@ -144,6 +146,22 @@ def test_sweep_spares_files_and_live_writers(root: str) -> None:
     assert_same(modfs.read_bytes(f"{root}/below/new"), data)
     modfs.remove(f"{root}/below/new")
     assert files_below(root) == files
+
+
+@pytest.mark.modfs_safety
+@needs(Capability.ATOMIC_REPLACE)
+@pytest.mark.parametrize("size", [_SIZES[0], 16 * MIB])
+def test_swept_writer_commits_all_or_nothing(root: str, size: int) -> None:
+    """If `sweep` takes the staging of a writer that lives, its commit fails or is whole."""
+    modfs.write_bytes(f"{root}/file", expected := OLD)
+    data = big()[:size]
+    with suppress(modfs.Error):
+        with locate(f"{root}/file").open_write() as file:
+            file.write(memoryview(data))
+            file.flush()
+            locate(root).sweep(_AT_ONCE)
+        expected = data
+    assert_same(modfs.read_bytes(f"{root}/file"), expected)
 
 
 def _assert_usage_returns(root: str, probes: Probes, work: Callable[[], object]) -> None:
@@ -180,6 +198,8 @@ def test_space_of_a_killed_writer_comes_back(root: str, scratch: Path, probes: P
 
     def work() -> None:
         _kill_writers(root, scratch)
-        locate(root).sweep(_AT_ONCE)
+        held = probes.usage(root)
+        found = locate(root).sweep(_AT_ONCE)
+        assert found or held - probes.usage(root) < MIB, "sweep did not list what it deleted"
 
     _assert_usage_returns(root, probes, work)
