@@ -229,7 +229,7 @@ MEANT = {
         "abort-keeps-hidden-staging": "aborted_writer_leaves_no_local_file",
         "commit-keeps-spool": "committed_writer_leaves_no_temporary_file",
         "sweeps-nothing": "sweep_finds_what_a_killed_writer_left",
-        "sweep-ignores-age": "sweep_spares_files_and_live_writers",
+        "sweep-ignores-age": "sweep_spares_files_and_live_writers[small]",
         "keeps-replaced-files": "space_comes_back",
         "sweep-only-lists": "space_of_a_killed_writer_comes_back",
     },

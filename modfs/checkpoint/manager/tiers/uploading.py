@@ -60,20 +60,20 @@ def _send(held: HeldIndex, number: int, bucket: Run, owed: Container[int], rewin
     step = Step(number, {}, Status.GOOD, True, save_id=index.save_id, stamp=stamp, metric=metric)
     begun = bucket.writer.begin(step, rewind=rewind)
     try:
-        _commit(held, index, bucket, begun)
+        _commit(held, index, number, bucket, begun)
     except FailedPrecondition:
         # `gc` has taken an attempt for dead. It may yet delete those names, however long from now.
         begun = bucket.writer.begin(step._replace(save_id=new_alias(index.save_id)), rewind=rewind)
-        _commit(held, index, bucket, begun)
+        _commit(held, index, number, bucket, begun)
     bucket.survey.give_verdict(number, begun.fenced.save_id, True)
     # Their uploads will use the same names again, which a deletion that stalled would then take.
     to_come = [old.number for old in begun.obsolete if old.number > number and old.number in owed]
     bucket.writer.finish(number, begun, to_come)
 
 
-def _commit(held: HeldIndex, index: Index, bucket: Run, begun: BegunSave) -> None:
+def _commit(held: HeldIndex, index: Index, number: int, bucket: Run, begun: BegunSave) -> None:
     """Commit the step in the bucket, under the save id that it was begun with."""
-    directory, save_id = bucket.directory(begun.fenced.stamp.step), begun.fenced.save_id
+    directory, save_id = bucket.directory(number), begun.fenced.save_id
     data = renamed(held.data, index.save_id, save_id)
     copies = {name: directory.child(name.replace(index.save_id, save_id)) for name in held.shards}
     # It is given no shards to delete on failure: the job that takes over uploads the same names.

@@ -133,7 +133,7 @@ def test_sweep_finds_what_a_killed_writer_left(
 
 
 @pytest.mark.modfs_safety
-@pytest.mark.parametrize("size", _SIZES)
+@pytest.mark.parametrize("size", _SIZES, ids=["small", "large"])
 def test_sweep_spares_files_and_live_writers(root: str, size: int) -> None:
     """`sweep` takes no published file, no staging below its age, and none of another directory."""
     files = plant(root, ".hidden", "a.tmp", "below/file")
@@ -150,7 +150,7 @@ def test_sweep_spares_files_and_live_writers(root: str, size: int) -> None:
 
 @pytest.mark.modfs_safety
 @needs(Capability.ATOMIC_REPLACE)
-@pytest.mark.parametrize("size", [_SIZES[0], 16 * MIB])
+@pytest.mark.parametrize("size", [_SIZES[0], 16 * MIB], ids=["small", "large"])
 def test_swept_writer_commits_all_or_nothing(root: str, size: int) -> None:
     """If `sweep` takes the staging of a writer that lives, its commit fails or is whole."""
     modfs.write_bytes(f"{root}/file", expected := OLD)
