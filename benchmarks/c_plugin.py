@@ -19,7 +19,8 @@ def run(bench: Bench) -> None:
     if not shutil.which("cc"):
         bench.heading("Plugins in C: skipped, since there is no C compiler")
         return
-    source, library = CHECKOUT / "examples/modfs_cposix.c", bench.scratch / "libcposix.so"
+    # The library outlasts this group, since a later one's workers load this process's plugins.
+    source, library = CHECKOUT / "examples/modfs_cposix.c", CHECKOUT / "build/libcposix.so"
     include = f"-I{CHECKOUT}/modfs/include"
     subprocess.run(["cc", "-O2", "-shared", "-fPIC", include, source, "-o", library], check=True)
     modfs.load_plugin(library)
