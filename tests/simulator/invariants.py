@@ -159,7 +159,7 @@ class Judge:
                 self.history.may_hold(save, self._save_of(found)), Invariant.SAVES_STAY, message
             )
         self._check_reading(latest, now, False, "a new reader")
-        if is_loaded(latest):
+        if is_loaded(latest) and not self._may_be_collected([self._save_of(latest)], SOURCE):
             self._held_since = min(self._held_since, now)
             self.history.note_loaded(self._save_of(latest))
 
@@ -168,7 +168,8 @@ class Judge:
         message = f"the backup gives {describe(found)}"
         if before:
             message += f", where it had {before}"
-        if isinstance(found, DataLoss) and not before and self._may_be_collected():
+        is_first_lost = isinstance(found, DataLoss) and not before
+        if is_first_lost and self._may_be_collected(self._copies, BACKUP):
             return
         require(not isinstance(found, Exception), Invariant.COPIES_RESUME, message)
         save = self._in_backup = found and self._save_of(found)
@@ -278,13 +279,13 @@ class Judge:
             Invariant.LOADS_WHOLE, f"no save to the source wrote {state} as step {step}"
         )
 
-    def _may_be_collected(self):
-        """Whether `gc` may have taken the shards of a stalled copy that has not returned."""
+    def _may_be_collected(self, writes, place):
+        """Whether `gc` may take the shards of a stalled save or copy that has not returned."""
         collections = [a for a in self.history.attempts if isinstance(a.operation, Collect)]
         return any(
-            gc.operation.place == BACKUP and gc.began < copy.ended and gc.ended > copy.began
-            for copy in self._copies
-            if copy.is_stalled and not copy.has_returned
+            gc.operation.place == place and gc.began < write.ended and gc.ended > write.began
+            for write in writes
+            if write.is_stalled and not write.has_returned
             for gc in collections
         )
 

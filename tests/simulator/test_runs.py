@@ -6,6 +6,7 @@ from tests.simulator.shrinking import shrink
 from tests.simulator.simulation import explore
 
 RARE = {
+    14_331: "the first save of a run loads for a moment, before gc takes its shards",
     1_005_839: "a step that was in the way has rotted since it was found sound",
     1_010_303: "a step that a reader has passed over as void is saved, and the one below is pruned",
     1_010_749: "gc takes the shards of a rewind just before it commits",
