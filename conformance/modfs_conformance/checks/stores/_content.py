@@ -139,6 +139,10 @@ def assert_checksum_fits(stat: modfs.FileStat, data: bytes) -> None:
     assert value == expected, f"expected the {algorithm} checksum {expected}, seen {value}"
 
 
+def clone(source: str, target: str) -> None:
+    locate(target).clone_from(locate(source))
+
+
 def evict(path: Path) -> None:
     """Drop a local file from the page cache, where the system can."""
     if hasattr(os, "posix_fadvise"):

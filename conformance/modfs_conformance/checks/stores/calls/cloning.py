@@ -8,15 +8,19 @@ import modfs
 from modfs import Capability
 from modfs.errors import IsADirectory, NotFound, Unimplemented
 from modfs.files.location import locate
-from modfs_conformance.checks.stores._content import NEW, OLD, files_below, noise, plant, refused
+from modfs_conformance.checks.stores._content import (
+    NEW,
+    OLD,
+    clone,
+    files_below,
+    noise,
+    plant,
+    refused,
+)
 from modfs_conformance.checks.stores._trees import LONG, digest, files_in
 from modfs_conformance.declare import lacks, needs
 
 with_clones = needs(Capability.CLONE)
-
-
-def _clone(source: str, target: str) -> None:
-    locate(target).clone_from(locate(source))
 
 
 @with_clones
@@ -27,7 +31,7 @@ def test_clone_has_every_byte(root: str, size: int) -> None:
     data = noise(size)
     modfs.write_bytes(f"{root}/a/source", data, parents=True)
     modfs.makedirs(f"{root}/b")
-    _clone(f"{root}/a/source", f"{root}/b/clone")
+    clone(f"{root}/a/source", f"{root}/b/clone")
     assert files_in(root) == dict.fromkeys(["a/source", "b/clone"], digest(data))
     assert modfs.stat(f"{root}/b/clone").size == size
 
@@ -39,7 +43,7 @@ def test_clone_has_every_byte(root: str, size: int) -> None:
 def test_either_name_outlives_a_change_to_the_other(root: str, change: str, name: str) -> None:
     """With CLONE, removing or replacing a source or its clone leaves the other as it was."""
     modfs.write_bytes(f"{root}/source", OLD)
-    _clone(f"{root}/source", f"{root}/clone")
+    clone(f"{root}/source", f"{root}/clone")
     expected = {"source": OLD, "clone": OLD, name: NEW}
     if change == "remove":
         modfs.remove(f"{root}/{name}")
@@ -55,7 +59,7 @@ def test_clone_replaces_a_file(root: str) -> None:
     """With CLONE, a clone takes the place of a file, and a stat shows that at once."""
     plant(root, "source", "a longer file")
     modfs.stat(f"{root}/a longer file")
-    _clone(f"{root}/source", f"{root}/a longer file")
+    clone(f"{root}/source", f"{root}/a longer file")
     assert modfs.stat(f"{root}/a longer file").size == len(b"source")
     assert files_below(root) == {"source": b"source", "a longer file": b"source"}
 
@@ -65,7 +69,7 @@ def test_clone_can_be_made_again(root: str) -> None:
     """With CLONE, repeating a clone succeeds and leaves no staging."""
     plant(root, "source")
     for _ in range(2):
-        _clone(f"{root}/source", f"{root}/clone")
+        clone(f"{root}/source", f"{root}/clone")
     assert files_below(root) == {"source": b"source", "clone": b"source"}
     assert locate(root).sweep(float("-inf"), dry_run=True) == []
 
@@ -77,7 +81,7 @@ def test_failed_clone_changes_nothing(root: str, source: str) -> None:
     """With CLONE, a missing source is NotFound, a directory IsADirectory, and nothing changes."""
     files = plant(root, "directory/file", "target")
     with refused(NotFound if source == "missing" else IsADirectory):
-        _clone(f"{root}/{source}", f"{root}/target")
+        clone(f"{root}/{source}", f"{root}/target")
     assert files_below(root) == files
 
 
@@ -86,5 +90,5 @@ def test_undeclared_clone_is_refused(root: str) -> None:
     """Without CLONE, a clone is Unimplemented and changes nothing."""
     files = plant(root, "source")
     with refused(Unimplemented, f"{root}/clone"):
-        _clone(f"{root}/source", f"{root}/clone")
+        clone(f"{root}/source", f"{root}/clone")
     assert files_below(root) == files

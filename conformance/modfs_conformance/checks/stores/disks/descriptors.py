@@ -14,7 +14,7 @@ from modfs import Capability
 from modfs.abi import WriteMode
 from modfs.errors import AlreadyExists
 from modfs.files.location import locate
-from modfs_conformance.checks.stores._content import NEW, OLD, assert_same, big, evict
+from modfs_conformance.checks.stores._content import NEW, OLD, assert_same, big, clone, evict
 from modfs_conformance.checks.stores.disks._disk import SPILLED, inode
 from modfs_conformance.children import Child
 from modfs_conformance.declare import needs, probed
@@ -73,7 +73,7 @@ def _read_directly(root: str) -> None:
 
 
 def _clone(root: str) -> None:
-    locate(f"{root}/file").clone_from(locate(f"{root}/old"))
+    clone(f"{root}/old", f"{root}/file")
 
 
 _WORK = [

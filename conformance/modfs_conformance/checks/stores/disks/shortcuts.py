@@ -16,7 +16,7 @@ import modfs
 from modfs import Capability
 from modfs.errors import ResourceExhausted, Unimplemented
 from modfs.files.location import locate
-from modfs_conformance.checks.stores._content import MIB, assert_same, evict, noise, plant
+from modfs_conformance.checks.stores._content import MIB, assert_same, clone, evict, noise, plant
 from modfs_conformance.checks.stores.disks._disk import fail, failing, imitating
 from modfs_conformance.declare import needs, probed
 
@@ -24,10 +24,6 @@ pytestmark = probed("local_path")
 
 _FICLONE = 0x40049409
 _CLONED = {"source": b"source", "clone": b"source"}
-
-
-def _clone(root: str) -> None:
-    locate(f"{root}/clone").clone_from(locate(f"{root}/source"))
 
 
 def _contents(disk: Path) -> dict[str, bytes]:
@@ -46,7 +42,7 @@ def test_clone_is_whole_on_a_mount_with_reflinks(root: str, disk: Path) -> None:
 
     plant(root, "source", "clone")
     with imitating("fcntl.ioctl", reflink):
-        _clone(root)
+        clone(f"{root}/source", f"{root}/clone")
     assert _contents(disk) == _CLONED
 
 
@@ -57,7 +53,7 @@ def test_clone_that_the_mount_refuses_changes_nothing(root: str, disk: Path, cod
     expected = plant(root, "source", "clone")
     refusal = ResourceExhausted if code == "ENOSPC" else Unimplemented
     with failing(["os.link", "fcntl.ioctl"], getattr(errno, code)), suppress(refusal):
-        _clone(root)
+        clone(f"{root}/source", f"{root}/clone")
         expected = _CLONED
     assert _contents(disk) == expected
 
