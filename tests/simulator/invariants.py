@@ -159,9 +159,12 @@ class Judge:
                 self.history.may_hold(save, self._save_of(found)), Invariant.SAVES_STAY, message
             )
         self._check_reading(latest, now, False, "a new reader")
-        if is_loaded(latest) and not self._may_be_collected([self._save_of(latest)], SOURCE):
+        if not is_loaded(latest):
+            return
+        save = self._save_of(latest)
+        if self._held_since is not NEVER or not self._may_be_collected([save], SOURCE):
             self._held_since = min(self._held_since, now)
-            self.history.note_loaded(self._save_of(latest))
+            self.history.note_loaded(save)
 
     def _audit_backup(self):
         found, before = self._auditor.latest(BACKUP), self._in_backup
